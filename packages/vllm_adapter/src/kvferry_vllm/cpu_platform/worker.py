@@ -1,0 +1,33 @@
+"""vLLM's CPU worker, steered away from the paths that need kernels."""
+
+from types import MethodType
+from typing import Any
+
+from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from kvferry_vllm.cpu_platform.settings import unsupported
+
+# How a Mamba-2 layer offers to save a state from the middle of a prefill, in vLLM 0.35 and 0.34.
+_CHECKPOINT_OFFERS = ("get_cache_checkpoint_alignment", "get_kv_cache_spec")
+
+
+class TorchCpuWorker(CPUWorker):
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        # On a CPU with AMX, vLLM would repack 16-bit weights for a kernel of its own.
+        layer_utils.check_cpu_sgl_kernel = lambda n, k, dtype: False
+        super().load_model(*args, **kwargs)
+        for layer in self.get_model().modules():
+            if isinstance(layer, MambaMixer2):
+                _withdraw_checkpoints(layer)
+            elif isinstance(layer, MambaBase):
+                raise unsupported(f"recurrent layers other than Mamba-2 ({type(layer).__name__})")
+
+
+def _withdraw_checkpoints(layer: MambaMixer2) -> None:
+    """vLLM's CPU scan returns final states only, so have the scheduler split prefills instead."""
+    for name in _CHECKPOINT_OFFERS:
+        if name in vars(MambaMixer2):
+            setattr(layer, name, MethodType(getattr(MambaBase, name), layer))
