@@ -165,8 +165,8 @@ def _read(cache: Tensor, blocks: Tensor, tokens: range) -> Tensor:
     block_size = cache.shape[2]
     first_block, skipped = divmod(tokens.start, block_size)
     last_block = (tokens.stop - 1) // block_size
-    pages = cache.transpose(0, 1).index_select(1, blocks[first_block : last_block + 1])
-    return pages.flatten(1, 2)[:, skipped : skipped + len(tokens)]
+    pages = cache[blocks[first_block : last_block + 1]]
+    return pages.transpose(0, 1).flatten(1, 2)[:, skipped : skipped + len(tokens)]
 
 
 class TorchAttentionBackend(AttentionBackend):
