@@ -1,4 +1,4 @@
-"""vLLM's CPU backend for multi-head latent attention, less the limits of its compiled kernel."""
+"""vLLM's CPU backend for multi-head latent attention, for blocks larger than 16 tokens too."""
 
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
@@ -6,10 +6,6 @@ from vllm.v1.kv_cache_interface import KVCacheSpec
 
 
 class TorchMlaBackend(CPUMLABackend):
-    @classmethod
-    def get_supported_head_sizes(cls) -> list[int]:
-        return []  # any
-
     @staticmethod
     def get_supported_kernel_block_sizes(
         kv_cache_spec: KVCacheSpec | None = None,

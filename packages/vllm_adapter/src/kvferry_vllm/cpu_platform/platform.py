@@ -8,7 +8,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum, DeviceCapability
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from kvferry_vllm.cpu_platform import batch_ops, mamba_ops, mla_ops, sampling_ops, settings
+from kvferry_vllm.cpu_platform import batch_ops, mamba_ops, mla_ops, moe_ops, sampling_ops, settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -42,10 +42,19 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        for op in (*batch_ops.OPS, *sampling_ops.OPS, *mla_ops.OPS, *mamba_ops.OPS):
-            setattr(torch.ops._C, op.__name__, op)
+        for module in (batch_ops, mamba_ops, mla_ops, moe_ops, sampling_ops):
+            for op in module.OPS:
+                setattr(torch.ops._C, op.__name__, op)
         for name in _UNCALLED_OPS:
             setattr(torch.ops._C, name, None)
+
+    @classmethod
+    def pre_register_and_update(cls, parser: object = None) -> None:
+        from vllm.model_executor.models import registry
+
+        # vLLM inspects a new architecture in a child process, to keep CUDA out of this one.
+        # With no CUDA to keep out, that only adds 20 s of imports to a first start.
+        registry._run_in_subprocess = lambda fn: fn()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -55,11 +64,6 @@ class TorchCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         # The parent's version tunes for its kernels, and takes prefix caching away from MLA.
         settings.refuse_unsupported(vllm_config)
-
-    @classmethod
-    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        # The parent prefers blocks of 128 tokens; the base class picks 16, as on a GPU.
-        super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)
 
     @classmethod
     def get_attn_backend_cls(
@@ -73,5 +77,5 @@ class TorchCpuPlatform(CpuPlatform):
             device_capability=DeviceCapability(0, 0), **attn_selector_config._asdict()
         )
         if reasons:
-            raise settings.unsupported(f"this attention ({'; '.join(reasons)})")
+            raise settings.unsupported(f"this model's attention: {'; '.join(reasons)}")
         return path

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+DEFAULT_BLOCK_SIZE = 16
 DEFAULT_KV_CACHE_BYTES = 2 * 2**30
 
 _DEFAULT_ENVIRONMENT = {
@@ -47,6 +48,9 @@ def apply_defaults(config: "VllmConfig") -> None:
         config.parallel_config.worker_cls = f"{__package__}.worker.TorchCpuWorker"
 
     cache = config.cache_config
+    if not cache.user_specified_block_size:
+        # The flag keeps vLLM from choosing again once the model is loaded.
+        cache.block_size, cache.user_specified_block_size = DEFAULT_BLOCK_SIZE, True
     if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
         gibibytes = envs.VLLM_CPU_KVCACHE_SPACE or 0
         cache.kv_cache_memory_bytes = gibibytes * 2**30 or DEFAULT_KV_CACHE_BYTES

@@ -1,0 +1,80 @@
+"""A real vLLM engine in the test's own process, on whichever platform vLLM has picked."""
+
+import os
+import random
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from unittest import mock
+
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.platforms import current_platform
+
+from kvferry_vllm.cpu_platform import LOCAL_ONLY_ENVIRONMENT
+from tests.vllm_adapter.checkpoints import VOCABULARY_SIZE
+
+ENGINE_DEFAULTS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "block_size": 16,
+    "skip_tokenizer_init": True,
+    "kv_cache_memory_bytes": 32 * 2**20,
+    "max_num_seqs": 16,
+}
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: list[int]
+    logprobs: list[float]  # of those tokens
+    num_cached_tokens: int
+
+
+@contextmanager
+def engine(model, **engine_args):
+    """Yield an `LLM`, and shut it down so that the next one can start in this process."""
+    environment = {**LOCAL_ONLY_ENVIRONMENT, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    with mock.patch.dict(os.environ, environment):
+        try:
+            with _fewer_collections():
+                llm = LLM(str(model), **ENGINE_DEFAULTS | engine_args)
+        except Exception:
+            cleanup_dist_env_and_memory()
+            raise
+        try:
+            yield llm
+        finally:
+            with _fewer_collections():
+                llm.llm_engine.engine_core.shutdown()
+
+
+def _fewer_collections():
+    """vLLM's nine full collections an engine take 4 s, and matter only for a GPU's memory."""
+    return mock.patch("gc.collect", return_value=0) if current_platform.is_cpu() else nullcontext()
+
+
+def random_prompt(length, seed=0):
+    return random.Random(seed).choices(range(3, VOCABULARY_SIZE), k=length)
+
+
+def sampling_params(max_tokens=8, **sampling):
+    """Exactly `max_tokens` greedy tokens with logprobs, unless `sampling` says otherwise."""
+    defaults = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "detokenize": False}
+    return SamplingParams(max_tokens=max_tokens, **defaults | sampling)
+
+
+def generate_batch(llm, prompts, max_tokens=8, **sampling):
+    params = sampling_params(max_tokens, **sampling)
+    inputs = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
+    return [_generation(result) for result in llm.generate(inputs, params, use_tqdm=False)]
+
+
+def generate(llm, token_ids, max_tokens=8, **sampling):
+    return generate_batch(llm, [token_ids], max_tokens, **sampling)[0]
+
+
+def _generation(result):
+    (output,) = result.outputs
+    tokens = list(output.token_ids)
+    logprobs = [step[token].logprob for step, token in zip(output.logprobs, tokens, strict=True)]
+    return Generation(tokens, logprobs, result.num_cached_tokens)
