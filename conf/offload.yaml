@@ -1,0 +1,4 @@
+# The groups of everything that offloads. Types and defaults are in kvferry/config/schema.py.
+defaults:
+  - policy: lru
+  - tiers: host

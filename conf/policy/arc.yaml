@@ -1,0 +1,2 @@
+# Adaptive replacement: protect prefixes that a second request has used.
+name: arc

@@ -1,0 +1,2 @@
+# Evict the prefix that was used longest ago, from its end.
+name: lru

@@ -1,0 +1,14 @@
+defaults:
+  - kvferry_schema
+  - command
+  - offload
+  - _self_
+
+host:
+  size: 4GiB
+
+hydra:
+  help:
+    header: |-
+      kvferry serve model=NAME [SETTING=VALUE ...] [-- VLLM_FLAG ...]
+      Run `vllm serve` with kvferry.

@@ -1,0 +1,2 @@
+# Host memory alone.
+name: host

@@ -1,0 +1,126 @@
+"""The slots of the host tier. This is bookkeeping only: workers hold the bytes."""
+
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterable, Sequence
+
+from kvferry.specs.pool import PoolShape
+
+
+class CPUBackend:
+    """Hands out slots of several sizes from one pool of rows (see `PoolShape`).
+
+    Calls take `groups`, the cache group of each chunk that needs a slot. Groups of equal
+    size are one *kind*, and share rows.
+    """
+
+    def __init__(self, shape: PoolShape) -> None:
+        self.shape = shape
+        sizes = list(zip(*shape.slot_bytes, strict=True))
+        self._kinds = [sizes.index(size) for size in sizes]
+        self._one_slot_rows = shape.ids_per_row == 1
+        self.clear()
+
+    @classmethod
+    def with_slots(cls, num_slots: int) -> "CPUBackend":
+        """A backend of equal slots for one group, where bytes do not matter."""
+        return cls(PoolShape(num_slots, (1,), ((1,),)))
+
+    def clear(self) -> None:
+        """Free every slot."""
+        rows = self.shape.num_rows
+        self._free_rows = array("i", range(rows - 1, -1, -1))
+        self._row_kinds = array("i", [0]) * (0 if self._one_slot_rows else rows)
+        # By kind: the free slots of each part-used row, and how many they are in all.
+        self._gaps: list[OrderedDict[int, list[int]]] = [OrderedDict() for _ in self._kinds]
+        self._num_gaps = [0] * len(self._kinds)
+
+    def get_num_free_slots(self, group: int = 0) -> int:
+        """How many chunks of this group fit now, if no other group takes a slot."""
+        kind = self._kinds[group]
+        return self._num_gaps[kind] + len(self._free_rows) * self.shape.slots_per_row[kind]
+
+    def shortfall(self, groups: Sequence[int]) -> int:
+        """The fewest slots that must be freed before these chunks can fit; 0 if they do."""
+        if self._one_slot_rows:
+            rows = len(groups)
+        else:
+            rows = sum(
+                -(-max(0, count - self._num_gaps[kind]) // self.shape.slots_per_row[kind])
+                for kind, count in Counter(map(self._kinds.__getitem__, groups)).items()
+            )
+        return max(0, rows - len(self._free_rows))
+
+    def count_fitting(self, groups: Sequence[int], kept: Collection[int] | None = None) -> int:
+        """How many leading chunks fit now, or would if all slots but `kept` were free."""
+        per_row = self.shape.slots_per_row
+        if self._one_slot_rows:
+            rows = len(self._free_rows) if kept is None else self.shape.num_rows - len(kept)
+            return min(len(groups), rows)
+        if kept is None:
+            rows, gaps = len(self._free_rows), list(self._num_gaps)
+        else:
+            used = Counter(slot // self.shape.ids_per_row for slot in kept)
+            rows, gaps = self.shape.num_rows - len(used), [0] * len(per_row)
+            for row, count in used.items():
+                gaps[self._row_kinds[row]] += per_row[self._row_kinds[row]] - count
+        for index, group in enumerate(groups):
+            kind = self._kinds[group]
+            if not gaps[kind]:
+                if not rows:
+                    return index
+                rows, gaps[kind] = rows - 1, per_row[kind]
+            gaps[kind] -= 1
+        return len(groups)
+
+    def allocate(self, groups: Sequence[int]) -> list[int]:
+        """One slot per chunk. A group's slots ascend, so that neighbours share a DMA."""
+        if self.shortfall(groups):
+            raise ValueError(f"No room for {len(groups)} chunks. Free some slots first.")
+        if self._one_slot_rows:
+            first = len(self._free_rows) - len(groups)
+            slots = sorted(self._free_rows[first:])
+            del self._free_rows[first:]
+            return slots
+        taken = {
+            group: iter(self._take(self._kinds[group], count))
+            for group, count in Counter(groups).items()
+        }
+        return [next(taken[group]) for group in groups]
+
+    def free(self, slots: Iterable[int]) -> None:
+        if self._one_slot_rows:
+            self._free_rows.extend(slots)
+            return
+        for slot in slots:
+            row = slot // self.shape.ids_per_row
+            kind = self._row_kinds[row]
+            gaps = self._gaps[kind].setdefault(row, [])
+            gaps.append(slot)
+            self._num_gaps[kind] += 1
+            if len(gaps) == self.shape.slots_per_row[kind]:
+                del self._gaps[kind][row]
+                self._num_gaps[kind] -= len(gaps)
+                self._free_rows.append(row)
+
+    def _take(self, kind: int, count: int) -> list[int]:
+        open_rows = self._gaps[kind]
+        slots: list[int] = []
+        while len(slots) < count:
+            if not open_rows:
+                self._open_row(kind)
+            row, gaps = next(iter(open_rows.items()))
+            wanted = count - len(slots)
+            slots += gaps[:wanted]
+            del gaps[:wanted]
+            if not gaps:
+                del open_rows[row]
+        self._num_gaps[kind] -= count
+        return sorted(slots)
+
+    def _open_row(self, kind: int) -> None:
+        row, count = self._free_rows.pop(), self.shape.slots_per_row[kind]
+        first = row * self.shape.ids_per_row
+        self._row_kinds[row] = kind
+        self._gaps[kind][row] = list(range(first, first + count))
+        self._num_gaps[kind] += count

@@ -1,0 +1,1 @@
+"""The `kvferry` program: one file per command."""

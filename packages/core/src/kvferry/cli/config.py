@@ -1,0 +1,22 @@
+"""`kvferry config`: check settings, and print them or vLLM's JSON for them."""
+
+import json
+from dataclasses import asdict
+
+from kvferry.cli.report import Report, table
+from kvferry.config.overrides import engine_settings, kv_transfer_config
+from kvferry.config.schema import ConfigSettings
+
+
+def run(settings: ConfigSettings) -> Report:
+    for_vllm = kv_transfer_config(settings)
+    document = {**asdict(settings), "kv_transfer_config": for_vllm}
+    document["host"]["bytes"] = settings.host.bytes
+    del document["output"]
+    if settings.output == "vllm":
+        return Report(document, json.dumps(for_vllm))
+    rows = [
+        (key, str(value).lower() if isinstance(value, bool) else value)
+        for key, value in engine_settings(settings).items()
+    ]
+    return Report(document, table(("setting", "value"), rows, text_columns=2))

@@ -1,0 +1,109 @@
+"""Pick the command, compose its settings, run it and print its report."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from importlib.metadata import version
+from typing import NamedTuple
+
+from kvferry.cli.plugins import INSTALL_ALL, load_plugin
+from kvferry.cli.report import Report
+from kvferry.config import schema
+from kvferry.errors import KVFerryError, SettingError, suggest
+
+
+class Command(NamedTuple):
+    summary: str
+    settings: type[schema.CommandSettings]
+    package: str
+    takes_vllm_flags: bool = False
+
+
+COMMANDS = {
+    "demo": Command("restore a prefix in a real vLLM engine", schema.DemoSettings, "kvferry-vllm"),
+    "serve": Command("run vllm serve with kvferry", schema.ServeSettings, "kvferry-vllm", True),
+    "config": Command("check settings; print vLLM's JSON", schema.ConfigSettings, "kvferry-core"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except KVFerryError as error:
+        return _fail(str(error), 2)
+    except ModuleNotFoundError as error:
+        return _fail(f"The Python module {error.name} is not installed. {INSTALL_ALL}", 2)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 130)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"kvferry: {message}", file=sys.stderr)
+    return status
+
+
+def _dispatch(arguments: list[str]) -> int:
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help", "help"):
+        print("Usage: kvferry COMMAND [SETTING=VALUE ...]\n")
+        print("\n".join(f"  {name:8}{command.summary}" for name, command in COMMANDS.items()))
+        print("\nkvferry COMMAND --help lists a command's settings.")
+        return 0
+    if name == "--version":
+        print(f"kvferry {version('kvferry-core')}")
+        return 0
+    if name not in COMMANDS:
+        raise SettingError(f"Unknown command {name}. {suggest(name, COMMANDS)}")
+    return _run(name, arguments[1:])
+
+
+def _run(name: str, arguments: list[str]) -> int:
+    from kvferry.config.compose import compose_command_line
+
+    command = COMMANDS[name]
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    vllm_flags = arguments[split + 1 :]
+    if vllm_flags and not command.takes_vllm_flags:
+        raise SettingError(f"{name} takes nothing after --. Only serve passes flags on to vLLM.")
+    runs, sweep = compose_command_line(name, command.settings, arguments[:split])
+    if not runs:
+        return 0
+    if len(runs) > 1 and command.takes_vllm_flags:
+        raise SettingError(f"{name} runs until it is stopped. Give each setting one value.")
+    run = load_plugin("kvferry.commands", name, command.package)
+    with _stdout_to_stderr():
+        reports = [run(s, vllm_flags) if command.takes_vllm_flags else run(s) for s in runs]
+    return _present(reports, runs[0].output == "json", sweep)
+
+
+def _present(reports: Sequence[Report], as_json: bool, sweep: bool) -> int:
+    if as_json:
+        documents = [report.document for report in reports]
+        print(json.dumps(documents if sweep else documents[0], indent=2), flush=True)
+    else:
+        print("\n\n".join(report.text for report in reports), flush=True)
+    for report in reports:
+        if report.failure:
+            return _fail(report.failure, 1)
+        if report.hand_over:
+            if as_json:
+                os.dup2(2, 1)
+            os.execv(report.hand_over[0], list(report.hand_over))
+    return 0
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep stdout for the report: vLLM, its workers and native libraries all log there."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

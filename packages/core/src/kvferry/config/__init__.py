@@ -1,0 +1,1 @@
+"""Settings. Only `compose` imports Hydra."""

@@ -1,0 +1,127 @@
+"""From overrides to typed settings, through Hydra. Its errors become short `SettingError`s."""
+
+import os
+import re
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+from unittest.mock import patch
+
+import hydra
+from hydra._internal.utils import get_args_parser
+from hydra.core.config_store import ConfigStore
+from hydra.core.singleton import Singleton
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+from yaml import YAMLError
+
+from kvferry.config.overrides import flatten
+from kvferry.errors import SettingError, suggest
+
+Settings = TypeVar("Settings")
+
+_CONF = "kvferry.conf"
+_lock = threading.Lock()
+
+
+def compose(name: str, schema: type[Settings], overrides: Sequence[str]) -> Settings:
+    """Apply overrides to `conf/NAME.yaml`. Safe in threads, and in a program that uses Hydra."""
+    with _own_hydra(schema), hydra.initialize_config_module(_CONF, version_base="1.3"):
+        return _typed(hydra.compose(name, list(overrides)), schema)
+
+
+def compose_command_line(
+    name: str, schema: type[Settings], arguments: Sequence[str]
+) -> tuple[list[Settings], bool]:
+    """The settings of each run that the arguments ask for, and whether they ask for a sweep.
+
+    There are none if Hydra has answered a flag such as `--help` itself.
+    """
+    parser = get_args_parser()
+    parser.error = _refuse_flag  # type: ignore[method-assign,assignment]
+    parsed, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        fix = "vLLM's flags go after --." if name == "serve" else "--help lists them."
+        raise SettingError(f"Unknown flag {unknown[0]}. Settings are written as key=value; {fix}")
+    flags = [argument for argument in arguments if argument not in parsed.overrides]
+    configs: list[DictConfig] = []
+
+    def collect(config: DictConfig) -> None:
+        configs.append(config)
+
+    with tempfile.TemporaryDirectory() as scratch, _own_hydra(schema):
+        argv = [f"kvferry {name}", *parsed.overrides, f"hydra.sweep.dir='{scratch}'", *flags]
+        # Without this variable, Hydra prints errors itself and exits.
+        with patch.object(sys, "argv", argv), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+            hydra.main(f"pkg://{_CONF}", name, version_base="1.3")(collect)()
+        return [_typed(config, schema) for config in configs], parsed.multirun
+
+
+def _refuse_flag(message: str) -> None:
+    raise SettingError(f"{message[0].upper()}{message[1:]}. --hydra-help lists the flags.")
+
+
+def _typed(config: DictConfig, schema: type[Settings]) -> Settings:
+    # `+key=value` gets past Hydra's own check for unknown keys, but not past this merge.
+    checked = OmegaConf.merge(OmegaConf.structured(schema), OmegaConf.to_container(config))
+    return cast(Settings, OmegaConf.to_object(checked))
+
+
+@contextmanager
+def _own_hydra(schema: type) -> Iterator[None]:
+    """Hydra keeps its state in singletons. Lend it a clean set of those that composing changes."""
+    with _lock:
+        instances: dict[Any, Any] = Singleton._instances
+        changed = ("GlobalHydra", "HydraConfig", "JobRuntime", "VersionBase")
+        saved = {cls: instances.pop(cls) for cls in list(instances) if cls.__name__ in changed}
+        ConfigStore.instance().store("kvferry_schema", schema)
+        try:
+            yield
+        except SettingError:
+            raise
+        except (HydraException, OmegaConfBaseException, ValueError, OSError, YAMLError) as error:
+            raise SettingError(_explain(error, schema)) from None
+        finally:
+            for cls in [cls for cls in instances if cls.__name__ in changed]:
+                del instances[cls]
+            instances.update(saved)
+
+
+def _explain(error: BaseException, schema: type) -> str:
+    text = str(error)
+    first_line = text.strip().partition("\n")[0].rstrip(".")
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Cannot read the setting {error.override}. Write key=value, and quote a value that "
+            "holds , = or brackets, as in \"key='a,b'\"."
+        )
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        return f"Unknown {group} {option}. {suggest(option, error.options)}"
+    if match := re.match(r"Could not (?:override|delete from config\.) '([^']+)'", text):
+        return _unknown_setting(match[1], schema)
+    if isinstance(error, ConfigKeyError | ConfigAttributeError) and error.full_key:
+        return _unknown_setting(error.full_key, schema)
+    if match := re.match(r"Ambiguous value for argument '(.+)'", text):
+        return f"{match[1]} lists several values. Give one, or add --multirun to run each."
+    if match := re.match(r"Error merging override (([^=]+)=.*)", text):
+        if inner := [key for key in _keys(schema) if key.startswith(f"{match[2]}.")]:
+            return f"{match[2]} holds several settings. Set one of: {', '.join(inner)}."
+        if error.__cause__:
+            return f"Cannot use {match[1]}: {_explain(error.__cause__, schema)}"
+    if isinstance(error.__cause__, OmegaConfBaseException):
+        return _explain(error.__cause__, schema)
+    return f"{first_line}. Check the settings against --help."
+
+
+def _keys(schema: type) -> list[str]:
+    return list(flatten(cast(dict[str, Any], OmegaConf.to_container(OmegaConf.structured(schema)))))
+
+
+def _unknown_setting(key: str, schema: type) -> str:
+    known = [name.removesuffix(".name") for name in _keys(schema)]
+    return f"Unknown setting {key}. {suggest(key, known)}"

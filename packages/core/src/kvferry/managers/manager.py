@@ -1,0 +1,241 @@
+"""The one owner of slots, pins and readiness."""
+
+import time
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from kvferry.backends.cpu import CPUBackend
+from kvferry.managers.policies import DEFAULT_POLICY, find_policy
+from kvferry.managers.request import Request
+from kvferry.managers.segments import HOLE, Key, Match, Segment, SegmentIndex
+
+
+class LookupResult(Enum):
+    MISS = auto()
+    HIT = auto()
+    PENDING = auto()
+    """The chunk is being stored. It is no hit yet."""
+
+
+class StorePlan(NamedTuple):
+    keys: list[Key]
+    """The offered keys that need storing, in the order offered."""
+    slots: list[int]
+    """Where each goes."""
+    evicted_keys: list[Key]
+
+
+class OffloadingEvent(NamedTuple):
+    keys: list[Key]
+    removed: bool
+    """False for keys that were stored."""
+    tier: str = "host"
+
+
+class OffloadingManager:
+    """Tracks which chunks are in the host tier. It moves no bytes, and is not thread-safe.
+
+    Each `prepare_*` pins its slots until the matching `complete_*`. Every key in a call must
+    be one of that call's request.
+    """
+
+    def __init__(
+        self,
+        backend: CPUBackend,
+        policy: str = DEFAULT_POLICY,
+        *,
+        enable_events: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.backend = backend
+        self._policy_class = find_policy(policy)
+        self._enable_events = enable_events
+        self._clock = clock
+        self._start_empty()
+
+    def reset(self) -> None:
+        """Forget every chunk, pin and event. Transfers in flight must not be completed."""
+        self.backend.clear()
+        self._start_empty()
+
+    def _start_empty(self) -> None:
+        self._policy = self._policy_class()
+        self._index = SegmentIndex()
+        self._readers: Counter[int] = Counter()
+        self._filling: set[int] = set()
+        self._events: list[OffloadingEvent] = []
+        # Replaced whenever segments change, which outdates what requests have found.
+        self._version = object()
+
+    def lookup(self, key: Key, request: Request) -> LookupResult:
+        slots = request.slots if request.version is self._version else self._view(request)
+        slot = slots[request.positions[key]]
+        if slot == HOLE:
+            return LookupResult.MISS
+        return LookupResult.PENDING if slot in self._filling else LookupResult.HIT
+
+    def touch(self, request: Request) -> None:
+        """Count the request as a use of its cached chunks, whether or not it loads them."""
+        self._view(request)
+        self._claim(request)
+
+    def prepare_load(self, keys: Iterable[Key], request: Request) -> list[int]:
+        """Pin chunks that are hits, and return their slots."""
+        slots = self._slots(keys, request)
+        if HOLE in slots or not self._filling.isdisjoint(slots):
+            raise ValueError("Cannot load a chunk that is not a hit. Look it up first.")
+        self._readers.update(set(slots))
+        return slots
+
+    def complete_load(self, keys: Iterable[Key], request: Request) -> None:
+        slots, readers = set(self._slots(keys, request)), self._readers
+        if not all(map(readers.__contains__, slots)):
+            raise ValueError("Cannot complete a load that was not prepared.")
+        for slot in slots:
+            if (remaining := readers.pop(slot) - 1) > 0:
+                readers[slot] = remaining
+
+    def prepare_store(
+        self, keys: Iterable[Key], request: Request, *, partial: bool = False
+    ) -> StorePlan | None:
+        """Give slots to the keys that are not cached, evicting chunks of other requests.
+
+        Without room for all, it changes nothing and returns None. With `partial`, a chain
+        that is too long for the whole pool stores the head that fits.
+        """
+        view = self._view(request)
+        offered = dict.fromkeys(map(request.positions.__getitem__, keys))
+        absent = [position for position in offered if view[position] == HOLE]
+        # In chain order: when only some get a slot, the head is the part that can hit.
+        wanted = sorted(absent)
+        groups = list(map(request.groups.__getitem__, wanted))
+        count = self._count_storable(groups, request, partial)
+        if count is None:
+            return None
+        evicted = self._make_room(groups[:count], request)
+        slots = self.backend.allocate(groups[: self.backend.count_fitting(groups[:count])])
+        for position, slot in zip(wanted, slots, strict=False):
+            view[position] = slot
+        self._filling.update(slots)
+        self._claim(request, wanted[len(slots) - 1] + 1 if slots else 0)
+        admitted = [position for position in absent if view[position] != HOLE]
+        return StorePlan(
+            list(map(request.keys.__getitem__, admitted)),
+            list(map(view.__getitem__, admitted)),
+            evicted,
+        )
+
+    def complete_store(self, keys: Iterable[Key], request: Request, success: bool = True) -> None:
+        """Make the chunks hits, or free their slots if the copy failed."""
+        keys = list(dict.fromkeys(keys))
+        slots = self._slots(keys, request)
+        if not self._filling.issuperset(slots):
+            raise ValueError("Cannot complete a store that was not prepared.")
+        self._filling.difference_update(slots)
+        if success:
+            self._announce(keys, removed=False)
+            return
+        for key in keys:
+            request.slots[request.positions[key]] = HOLE
+        self._claim(request)
+        self.backend.free(slots)
+
+    def take_events(self) -> list[OffloadingEvent]:
+        """What was stored and removed since the last call, in order."""
+        events, self._events = self._events, []
+        return events
+
+    def _announce(self, keys: list[Key], removed: bool) -> None:
+        if keys and self._enable_events:
+            self._events.append(OffloadingEvent(list(keys), removed))
+
+    def _view(self, request: Request) -> "array[int]":
+        """The slot, or a hole, for each of the request's keys."""
+        if request.version is not self._version:
+            request.matches = self._index.match(request.keys)
+            request.slots = array("i", [HOLE]) * len(request.keys)
+            for segment, start, end in request.matches:
+                request.slots[start:end] = segment.slots[: end - start]
+            request.version = self._version
+        return request.slots
+
+    def _slots(self, keys: Iterable[Key], request: Request) -> list[int]:
+        return list(map(self._view(request).__getitem__, map(request.positions.__getitem__, keys)))
+
+    def _count_storable(self, groups: list[int], request: Request, partial: bool) -> int | None:
+        """How many of these chunks to store, or None if they cannot get room now."""
+        most_kept = len(self._readers) + len(self._filling) + len(request.keys)
+        if most_kept <= self.backend.shape.num_rows:
+            return len(groups)
+        own = set(request.slots) - {HOLE}
+        count = self.backend.count_fitting(groups, own) if partial else len(groups)
+        kept = own.union(self._readers, self._filling)
+        return count if self.backend.count_fitting(groups, kept) >= count else None
+
+    def _make_room(self, groups: list[int], request: Request) -> list[Key]:
+        """Evict until these chunks fit, or the policy offers no more. Returns the evicted keys."""
+        shortfall = self.backend.shortfall(groups)
+        if not shortfall:
+            return []
+        shared = {segment: end - start for segment, start, end in request.matches}
+        pinned = self._filling.union(self._readers)
+        evicted: list[Key] = []
+        losses: Counter[Segment] = Counter()
+        for segment, most in self._policy.victims(request, self._clock()):
+            while shortfall and most and segment.size:
+                tail = segment.cut_tail(min(most, shortfall), shared.get(segment, 0), pinned)
+                if not tail.size:
+                    break
+                keys, slots = tail.chunks()
+                evicted += keys
+                losses[segment] += tail.size
+                most -= tail.size
+                self.backend.free(slots)
+                self._policy.evicted(tail)
+                shortfall = self.backend.shortfall(groups)
+            if not shortfall:
+                break
+        for segment, count in losses.items():
+            self._policy.shrink(segment, count)
+            if not segment.size:
+                self._index.remove(segment)
+        request.matches = [match for match in request.matches if match.segment.size]
+        request.version = self._version = object()
+        self._announce(evicted, removed=True)
+        return evicted
+
+    def _claim(self, request: Request, stored_end: int = 0) -> None:
+        """Move the request's chunks, as its view has them, into new segments of its own."""
+        matches, keys, slots = request.matches, request.keys, request.slots
+        parts = self._policy.divide(request, matches, self._clock())
+        extent = max(stored_end, matches[-1].end if matches else 0)
+        if not extent:
+            return
+        for match in matches:
+            self._policy.shrink(match.segment, self._index.drop_head(match))
+        claimed = []
+        for start, end, rank in _bounds(parts, request.chain_length, extent):
+            segment = Segment(keys[start:end], slots[start:end], rank)
+            if segment.size:
+                claimed.append(Match(segment, start, end))
+        for segment, _, _ in reversed(claimed):
+            self._index.add(segment)
+            self._policy.add(segment)
+        request.matches = claimed
+        request.version = self._version = object()
+
+
+def _bounds(
+    parts: Iterable[tuple[int, Any]], chain_length: int, extent: int
+) -> Iterator[tuple[int, int, Any]]:
+    """The policy's parts up to `extent`, with each loose key split off: no chain leads to it."""
+    start = 0
+    for part_end, rank in parts:
+        end = min(part_end, extent)
+        while start < end:
+            stop = min(end, chain_length) if start < chain_length else start + 1
+            yield start, stop, rank
+            start = stop

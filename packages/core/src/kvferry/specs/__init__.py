@@ -1,0 +1,1 @@
+"""Descriptions of caches, layouts and pools. Plain numbers only."""
