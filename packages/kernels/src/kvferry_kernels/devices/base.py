@@ -1,0 +1,80 @@
+"""All that transfers need from a device.
+
+Work on one stream runs in order. Work on different streams runs in any order, except as
+`Stream.wait_for` says. Only `Event.synchronize` and pinning may hold up the caller.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kvferry_kernels.blocks import Ids
+from kvferry_kernels.copiers.base import Copier
+from kvferry_kernels.plan import StridedCopy
+
+
+class Event(ABC):
+    """A point in a stream."""
+
+    error: BaseException | None = None
+    """Once done: what went wrong in the stream since its last event."""
+
+    @abstractmethod
+    def is_done(self) -> bool: ...
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Block until done."""
+
+    @abstractmethod
+    def seconds_since(self, start: Any) -> float:
+        """Both events must be done."""
+
+
+class Stream(ABC):
+    @abstractmethod
+    def record(self) -> Event:
+        """An event that is done when all work queued so far is."""
+
+    @abstractmethod
+    def wait_for(self, event: Any) -> None:
+        """Hold later work on this stream until the event is done."""
+
+    @abstractmethod
+    def upload(self, ids: Ids) -> torch.Tensor:
+        """Copy ids to the device. Keep the result until all work that reads it is done."""
+
+    @abstractmethod
+    def copy(self, destination: int, source: int, size: int) -> None:
+        """One DMA between addresses. The host's side must lie within one pinned range."""
+
+    @abstractmethod
+    def launch(
+        self, copier: Copier, ids: torch.Tensor, source_at: int, destination_at: int, count: int
+    ) -> None:
+        """Queue `copier.run`."""
+
+
+class Device(ABC):
+    torch_device: torch.device
+    has_link: bool
+    """False if the cache is in host memory already."""
+
+    @abstractmethod
+    def compute_stream(self) -> Stream:
+        """The stream that the caller's model runs on."""
+
+    @abstractmethod
+    def new_stream(self) -> Stream: ...
+
+    @abstractmethod
+    def copier(self, plan: Sequence[StridedCopy], max_programs: int) -> Copier: ...
+
+    @abstractmethod
+    def pin(self, address: int, size: int) -> bool:
+        """Lock host memory for DMA. Returns whether kernels can use this same address."""
+
+    @abstractmethod
+    def unpin(self, address: int) -> None: ...

@@ -1,0 +1,97 @@
+"""A cache in host memory. One thread runs all streams' work, in the order of the calls."""
+
+import ctypes
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from kvferry_kernels.blocks import Ids
+from kvferry_kernels.copiers.base import Copier
+from kvferry_kernels.copiers.cpu import CpuCopier
+from kvferry_kernels.devices.base import Device, Event, Stream
+from kvferry_kernels.plan import StridedCopy
+
+
+class CpuEvent(Event):
+    def __init__(self) -> None:
+        self.reached: Future[float]
+
+    def is_done(self) -> bool:
+        return self.reached.done()
+
+    def synchronize(self) -> None:
+        self.reached.result()
+
+    def seconds_since(self, start: "CpuEvent") -> float:
+        return self.reached.result() - start.reached.result()
+
+
+class CpuStream(Stream):
+    def __init__(self, thread: ThreadPoolExecutor) -> None:
+        self._thread = thread
+        self._error: Exception | None = None
+
+    def record(self) -> CpuEvent:
+        event = CpuEvent()
+        event.reached = self._thread.submit(self._reach, event)
+        return event
+
+    def wait_for(self, event: CpuEvent) -> None:
+        """The event was queued earlier on the same thread, so it comes first by itself."""
+
+    def upload(self, ids: Ids) -> torch.Tensor:
+        return torch.from_numpy(ids.copy())
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        self._thread.submit(self._attempt, ctypes.memmove, destination, source, size)
+
+    def launch(
+        self, copier: Copier, ids: torch.Tensor, source_at: int, destination_at: int, count: int
+    ) -> None:
+        self._thread.submit(self._attempt, copier.run, ids, source_at, destination_at, count)
+
+    def _attempt(self, work: Callable[..., Any], *arguments: object) -> None:
+        try:
+            work(*arguments)
+        except Exception as error:
+            self._error = error
+
+    def _reach(self, event: CpuEvent) -> float:
+        event.error, self._error = self._error, None
+        return time.perf_counter()
+
+
+class CpuDevice(Device):
+    """Copies run in torch, or with `TRITON_INTERPRET=1` in the GPU's kernels, interpreted."""
+
+    torch_device = torch.device("cpu")
+
+    def __init__(self) -> None:
+        self._interpret = os.environ.get("TRITON_INTERPRET") == "1"
+        # Interpreting is for checking the GPU's path, so it stages as a GPU does.
+        self.has_link = self._interpret
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="kvferry-copy")
+
+    def compute_stream(self) -> CpuStream:
+        # A model on a CPU has finished its work by the time that it calls.
+        return self.new_stream()
+
+    def new_stream(self) -> CpuStream:
+        return CpuStream(self._thread)
+
+    def copier(self, plan: Sequence[StridedCopy], max_programs: int) -> Copier:
+        if not self._interpret:
+            return CpuCopier(plan)
+        from kvferry_kernels.copiers.triton_launcher import TritonCopier, interpreted_kernel
+
+        return TritonCopier(plan, interpreted_kernel(), self.torch_device, max_programs)
+
+    def pin(self, address: int, size: int) -> bool:
+        return True
+
+    def unpin(self, address: int) -> None:
+        """Nothing was locked."""

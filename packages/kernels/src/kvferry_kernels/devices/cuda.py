@@ -1,0 +1,89 @@
+"""An NVIDIA or AMD GPU. Each method is a call or two of torch or the CUDA runtime."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kvferry_kernels.blocks import Ids
+from kvferry_kernels.copiers.base import Copier
+from kvferry_kernels.devices.base import Device, Event, Stream
+from kvferry_kernels.devices.cudart import Runtime
+from kvferry_kernels.plan import StridedCopy
+
+# A gather is short and the link idles until it ends, so it should not queue behind the model.
+_HIGH_PRIORITY = -1
+
+
+class CudaEvent(Event):
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.native = torch.cuda.Event(enable_timing=True)
+        self.native.record(stream)
+
+    def is_done(self) -> bool:
+        # A fault on a GPU raises here, and ends the whole context: there is nothing to recover.
+        return bool(self.native.query())
+
+    def synchronize(self) -> None:
+        self.native.synchronize()
+
+    def seconds_since(self, start: "CudaEvent") -> float:
+        return float(start.native.elapsed_time(self.native)) / 1000
+
+
+class CudaStream(Stream):
+    def __init__(self, native: torch.cuda.Stream, runtime: Runtime) -> None:
+        self._native = native
+        self._handle = native.cuda_stream
+        self._runtime = runtime
+
+    def record(self) -> CudaEvent:
+        return CudaEvent(self._native)
+
+    def wait_for(self, event: CudaEvent) -> None:
+        self._native.wait_event(event.native)
+
+    def upload(self, ids: Ids) -> torch.Tensor:
+        # torch's pinned allocator holds the host's copy until the stream has read it.
+        with torch.cuda.stream(self._native):
+            return torch.from_numpy(ids).pin_memory().to(self._native.device, non_blocking=True)
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        self._runtime.copy(destination, source, size, self._handle)
+
+    def launch(
+        self, copier: Copier, ids: torch.Tensor, source_at: int, destination_at: int, count: int
+    ) -> None:
+        # Triton launches on torch's current device and stream; this selects both.
+        with torch.cuda.stream(self._native):
+            copier.run(ids, source_at, destination_at, count)
+
+
+class CudaDevice(Device):
+    has_link = True
+
+    def __init__(self, device: torch.device) -> None:
+        self.torch_device = device
+        self._runtime = Runtime.of_torch()
+
+    def compute_stream(self) -> CudaStream:
+        return CudaStream(torch.cuda.current_stream(self.torch_device), self._runtime)
+
+    def new_stream(self) -> CudaStream:
+        return CudaStream(
+            torch.cuda.Stream(self.torch_device, priority=_HIGH_PRIORITY), self._runtime
+        )
+
+    def copier(self, plan: Sequence[StridedCopy], max_programs: int) -> Copier:
+        # Imported here, so that a broken Triton leads to the fallback rather than to no engine.
+        from kvferry_kernels.copiers.triton_launcher import TritonCopier, compiled_kernel
+
+        return TritonCopier(plan, compiled_kernel(), self.torch_device, max_programs)
+
+    def pin(self, address: int, size: int) -> bool:
+        with torch.cuda.device(self.torch_device):
+            self._runtime.register(address, size)
+            return self._runtime.device_address(address) == address
+
+    def unpin(self, address: int) -> None:
+        with torch.cuda.device(self.torch_device):
+            self._runtime.unregister(address)

@@ -1,0 +1,1 @@
+"""Moving blocks between a device cache and the host pool."""
