@@ -1,0 +1,78 @@
+"""Everything that the connector takes from vLLM. Its modules move often, so they are named once."""
+
+from kvferry_vllm.versions import interface_error
+
+try:
+    from vllm.config import VllmConfig
+    from vllm.distributed import get_pp_group
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+        KVConnectorHandshakeMetadata,
+        KVConnectorRole,
+    )
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
+        OffloadingConnectorMetadata,
+        TransferJob,
+    )
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import (
+        OffloadingConnectorWorker,
+    )
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import (
+        OffloadingConnector,
+    )
+    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec
+    from vllm.v1.kv_offload.base import (
+        CanonicalKVCaches,
+        DevicePointers,
+        GPULoadStoreSpec,
+        LoadStoreSpec,
+        Locality,
+        LookupResult,
+        Medium,
+        OffloadingEvent,
+        OffloadingManager,
+        OffloadingSpec,
+        OffloadingWorker,
+        OffloadKey,
+        PrepareStoreOutput,
+        ReqContext,
+        RequestOffloadingContext,
+        TransferResult,
+        get_offload_group_idx,
+    )
+    from vllm.v1.kv_offload.config import OffloadingConfig
+    from vllm.v1.metrics.cache_hit_source import CacheHitSource
+except ImportError as error:
+    raise interface_error(str(error).partition(" (")[0]) from error
+
+__all__ = [
+    "AttentionSpec",
+    "CacheHitSource",
+    "CanonicalKVCaches",
+    "DevicePointers",
+    "GPULoadStoreSpec",
+    "KVCacheConfig",
+    "KVCacheSpec",
+    "KVConnectorHandshakeMetadata",
+    "KVConnectorRole",
+    "LoadStoreSpec",
+    "Locality",
+    "LookupResult",
+    "Medium",
+    "OffloadKey",
+    "OffloadingConfig",
+    "OffloadingConnector",
+    "OffloadingConnectorMetadata",
+    "OffloadingConnectorWorker",
+    "OffloadingEvent",
+    "OffloadingManager",
+    "OffloadingSpec",
+    "OffloadingWorker",
+    "PrepareStoreOutput",
+    "ReqContext",
+    "RequestOffloadingContext",
+    "TransferJob",
+    "TransferResult",
+    "VllmConfig",
+    "get_offload_group_idx",
+    "get_pp_group",
+]

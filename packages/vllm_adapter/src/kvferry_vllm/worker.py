@@ -1,0 +1,98 @@
+"""vLLM's worker interface, on kvferry's transfers."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
+
+import numpy as np
+
+from kvferry.errors import MappingError
+from kvferry_kernels.blocks import Ids
+from kvferry_kernels.transfers.base import Move, Transfers
+from kvferry_vllm import vllm_api as vllm
+from kvferry_vllm.manager import SlotSpec
+
+logger = logging.getLogger(__name__)
+
+
+class WorkerBridge(vllm.OffloadingWorker):
+    def __init__(self, transfers: Transfers) -> None:
+        self.transfers = transfers
+        self._refused: list[vllm.TransferResult] = []
+
+    def submit(
+        self,
+        job_id: int,
+        block_ids: Iterable[Ids],
+        first_blocks: Sequence[int],
+        slots: vllm.LoadStoreSpec,
+        *,
+        store: bool,
+        urgent: bool = False,
+    ) -> bool:
+        """`block_ids` and `first_blocks`, their first's place in the request, are by group."""
+        moves = self._moves(block_ids, first_blocks, cast(SlotSpec, slots).slots)
+        try:
+            self.transfers.submit(job_id, moves, store=store, urgent=urgent)
+        except MappingError as error:
+            logger.error("kvferry refused transfer %d: %s", job_id, error)
+            self._refused.append(vllm.TransferResult(job_id=job_id, success=False))
+        # vLLM asserts this. It learns of a failure from the result.
+        return True
+
+    def submit_store(
+        self, job_id: int, device_ptrs: vllm.DevicePointers, dst_spec: vllm.LoadStoreSpec
+    ) -> bool:
+        block_ids = self._block_ids(device_ptrs)
+        return self.submit(job_id, block_ids, device_ptrs.block_indices, dst_spec, store=True)
+
+    def submit_load(
+        self,
+        job_id: int,
+        src_spec: vllm.LoadStoreSpec,
+        device_ptrs: vllm.DevicePointers,
+        expedited: bool = False,
+    ) -> bool:
+        block_ids, firsts = self._block_ids(device_ptrs), device_ptrs.block_indices
+        return self.submit(job_id, block_ids, firsts, src_spec, store=False, urgent=expedited)
+
+    def get_finished(self) -> list[vllm.TransferResult]:
+        finished, self._refused = self._refused, []
+        for job_id, size, seconds, error in self.transfers.poll():
+            if error is not None:
+                logger.error("kvferry's transfer %d failed.", job_id, exc_info=error)
+            finished.append(
+                vllm.TransferResult(
+                    job_id=job_id, success=error is None, transfer_size=size, transfer_time=seconds
+                )
+            )
+        return finished
+
+    def wait(self, job_ids: set[int]) -> None:
+        self.transfers.wait(job_ids)
+
+    def shutdown(self) -> None:
+        self.transfers.close()
+
+    def _moves(
+        self, block_ids: Iterable[Ids], first_blocks: Sequence[int], slots: Ids
+    ) -> Iterator[Move]:
+        per_chunk, used = self.transfers.pool.blocks_per_chunk, 0
+        for group, (ids, first) in enumerate(zip(block_ids, first_blocks, strict=True)):
+            if len(ids):
+                skip = first % per_chunk
+                count = -(-(skip + len(ids)) // per_chunk)
+                yield Move(group, ids, slots[used : used + count], skip)
+                used += count
+        if used != len(slots):
+            raise MappingError(f"The blocks fill {used} chunks, but there are {len(slots)} slots.")
+
+    def _block_ids(self, pointers: vllm.DevicePointers) -> Iterator[Ids]:
+        """A bare spec gets a pointer for each layer and block. The first layer's give the ids."""
+        start = 0
+        counts = zip(pointers.group_block_counts, pointers.group_data_ref_counts, strict=True)
+        for cache, (blocks, layers) in zip(self.transfers.caches, counts, strict=True):
+            tensor, page = cache.layers[0]
+            addresses = pointers.ptrs[start : start + blocks].astype(np.int64)
+            yield (addresses - tensor.data_ptr()) // page.block_stride
+            start += blocks * layers
