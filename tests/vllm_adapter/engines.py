@@ -34,10 +34,11 @@ class Generation:
 def engine(model, **engine_args):
     """Yield an `LLM`, and shut it down so that the next one can start in this process."""
     environment = {**LOCAL_ONLY_ENVIRONMENT, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    engine_args = ENGINE_DEFAULTS | engine_args
     with mock.patch.dict(os.environ, environment):
         try:
-            with _fewer_collections():
-                llm = LLM(str(model), **ENGINE_DEFAULTS | engine_args)
+            with _fewer_collections(), _transformers_left_alone(engine_args["enforce_eager"]):
+                llm = LLM(str(model), **engine_args)
         except Exception:
             cleanup_dist_env_and_memory()
             raise
@@ -51,6 +52,12 @@ def engine(model, **engine_args):
 def _fewer_collections():
     """vLLM's nine full collections an engine take 4 s, and matter only for a GPU's memory."""
     return mock.patch("gc.collect", return_value=0) if current_platform.is_cpu() else nullcontext()
+
+
+def _transformers_left_alone(eager):
+    """vLLM 0.34 wraps the transformers classes that it runs, and then only it can build them."""
+    wrapper = "vllm.model_executor.models.transformers.base.support_torch_compile"
+    return mock.patch(wrapper, lambda **_: lambda cls: cls) if eager else nullcontext()
 
 
 def random_prompt(length, seed=0):

@@ -14,11 +14,13 @@ from vllm import EngineArgs
 
 from kvferry_vllm.cpu_platform import ATTENTION_BACKEND_NAME, settings
 from kvferry_vllm.cpu_platform.attention import QUERIES_PER_TILE, TorchAttention
+from kvferry_vllm.cpu_platform.sampling_ops import apply_logit_bias_cpu
 from kvferry_vllm.plugins import CPU_PLATFORM_VARIABLE
 from tests.vllm_adapter.checkpoints import (
     CONTEXT_LENGTH,
     FAMILIES,
     reference_logprobs,
+    save_checkpoint,
 )
 from tests.vllm_adapter.engines import (
     engine,
@@ -131,6 +133,14 @@ def test_refuses_attention_that_it_does_not_implement(checkpoint):
         TorchAttention(4, 32, 1.0, sinks=torch.zeros(4))
 
 
+def test_refuses_other_recurrent_layers(tmp_path, monkeypatch):
+    delta_net = {"layer_types": ["linear_attention", "full_attention"], "num_experts": 10}
+    monkeypatch.setitem(FAMILIES, "qwen3_next", ("qwen3_next", delta_net))
+    folder = save_checkpoint("qwen3_next", tmp_path)
+    with pytest.raises(ValueError, match="other than Mamba-2"), engine(folder):
+        pass
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_matches_transformers(checkpoint, family):
     """In a mixed batch with split prefills, then again from the engine's prefix cache."""
@@ -190,54 +200,67 @@ def test_preemption_changes_no_seeded_sample(checkpoint):
         assert_matches_transformers(checkpoint("llama"), prompt, generation)
 
 
-class TestSampling:
-    @pytest.fixture(scope="class")
-    def llm(self, checkpoint):
-        with engine(checkpoint("llama"), max_num_batched_tokens=128, max_num_seqs=128) as llm:
-            yield llm
+@pytest.fixture
+def llm(checkpoint):
+    with engine(checkpoint("llama"), max_num_batched_tokens=128, max_num_seqs=128) as llm:
+        yield llm
 
-    def test_draws_follow_temperature_and_top_p(self, llm, checkpoint):
-        prompt, draws = PROMPT[:2], 1500
-        chances = (reference_logprobs(checkpoint("llama"), prompt)[-1] / 0.4).softmax(-1)
-        ranked, tokens = chances.sort(descending=True)
-        kept = ranked.cumsum(0) - ranked < 0.5
-        shares = (ranked[kept] / ranked[kept].sum()).tolist()
-        expected = dict(zip(tokens[kept].tolist(), shares, strict=True))
-        results = generate_batch(llm, [prompt] * draws, 1, temperature=0.4, top_p=0.5)
-        counts = Counter(result.tokens[0] for result in results)
-        assert counts.keys() == expected.keys()
-        for token, share in expected.items():
-            assert abs(counts[token] - draws * share) < 4 * math.sqrt(draws * share)
 
-    def test_noise_differs_by_seed_and_position(self, llm):
-        first, second = (generate(llm, PROMPT, temperature=2, seed=s) for s in (1, -2))
-        assert first.tokens != second.tokens
-        assert len(set(first.tokens)) > 4
+def test_draws_follow_temperature_and_top_p(llm, checkpoint):
+    prompt, draws = PROMPT[:2], 1500
+    chances = (reference_logprobs(checkpoint("llama"), prompt)[-1] / 0.4).softmax(-1)
+    ranked, tokens = chances.sort(descending=True)
+    kept = ranked.cumsum(0) - ranked < 0.5
+    shares = (ranked[kept] / ranked[kept].sum()).tolist()
+    expected = dict(zip(tokens[kept].tolist(), shares, strict=True))
+    results = generate_batch(llm, [prompt] * draws, 1, temperature=0.4, top_p=0.5)
+    counts = Counter(result.tokens[0] for result in results)
+    assert counts.keys() == expected.keys()
+    for token, share in expected.items():
+        assert abs(counts[token] - draws * share) < 4 * math.sqrt(draws * share)
 
-    def test_penalties_see_earlier_output(self, llm):
-        allowed = list(range(10, 18))
-        generation = generate(
-            llm,
-            [3],
-            8,
-            allowed_token_ids=allowed,
-            repetition_penalty=1.1,
-            frequency_penalty=2.0,
-            presence_penalty=2.0,
-        )
-        assert sorted(generation.tokens) == allowed
 
-    def test_min_tokens_holds_off_a_favoured_stop_token(self, llm):
-        generation = generate(llm, PROMPT, logit_bias={9: 100}, stop_token_ids=[9], min_tokens=3)
-        assert generation.tokens.index(9) == 3 == len(generation.tokens) - 1
+def test_noise_differs_by_seed_and_position(llm):
+    first, second = (generate(llm, PROMPT, temperature=2, seed=s) for s in (1, -2))
+    assert first.tokens != second.tokens
+    assert len(set(first.tokens)) > 4
 
-    def test_prompt_logprobs_up_to_the_full_context(self, llm, checkpoint):
-        prompt = random_prompt(CONTEXT_LENGTH - 1)
-        (result,) = llm.generate({"prompt_token_ids": prompt}, sampling_params(prompt_logprobs=0))
-        steps = zip(result.prompt_logprobs[1:], prompt[1:], strict=True)
-        expected = reference_logprobs(checkpoint("llama"), prompt)[
-            range(len(prompt) - 1), prompt[1:]
-        ]
-        assert [step[token].logprob for step, token in steps] == pytest.approx(
-            expected.tolist(), abs=1e-4
-        )
+
+def test_penalties_see_earlier_output(llm):
+    allowed = list(range(10, 18))
+    generation = generate(
+        llm,
+        [3],
+        8,
+        allowed_token_ids=allowed,
+        repetition_penalty=1.1,
+        frequency_penalty=2.0,
+        presence_penalty=2.0,
+    )
+    assert sorted(generation.tokens) == allowed
+
+
+def test_min_tokens_holds_off_a_favoured_stop_token(llm):
+    generation = generate(llm, PROMPT, logit_bias={9: 100}, stop_token_ids=[9], min_tokens=3)
+    assert generation.tokens.index(9) == 3 == len(generation.tokens) - 1
+
+
+def test_prompt_logprobs_up_to_the_full_context(llm, checkpoint):
+    prompt = random_prompt(CONTEXT_LENGTH - 1)
+    (result,) = llm.generate({"prompt_token_ids": prompt}, sampling_params(prompt_logprobs=0))
+    steps = zip(result.prompt_logprobs[1:], prompt[1:], strict=True)
+    expected = reference_logprobs(checkpoint("llama"), prompt)[range(len(prompt) - 1), prompt[1:]]
+    assert [step[token].logprob for step, token in steps] == pytest.approx(
+        expected.tolist(), abs=1e-4
+    )
+
+
+def test_a_finished_grammar_outranks_min_tokens():
+    logits = torch.tensor([[-torch.inf, 1.0], [-torch.inf, 1.0], [0.0, 1.0]])
+    zeros, ones = torch.zeros(3, dtype=torch.int32), torch.ones(3, dtype=torch.int32)
+    no_bias = (zeros, zeros[:, None], zeros, zeros[:, None], torch.zeros(3, 1))
+    has_grammar = torch.tensor([1, 0, 1])
+    apply_logit_bias_cpu(
+        logits, torch.arange(3), zeros, *no_bias, 5 * ones, ones, has_grammar, ones[:, None], True
+    )
+    assert logits[:, 1].tolist() == [1.0, -torch.inf, -torch.inf]
