@@ -65,6 +65,15 @@ class CpuStream(Stream):
         return time.perf_counter()
 
 
+class _CallerStream(CpuStream):
+    """A model on a CPU does its work as it calls."""
+
+    def launch(
+        self, copier: Copier, ids: torch.Tensor, source_at: int, destination_at: int, count: int
+    ) -> None:
+        copier.run(ids, source_at, destination_at, count)
+
+
 class CpuDevice(Device):
     """Copies run in torch, or with `TRITON_INTERPRET=1` in the GPU's kernels, interpreted."""
 
@@ -77,8 +86,7 @@ class CpuDevice(Device):
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="kvferry-copy")
 
     def compute_stream(self) -> CpuStream:
-        # A model on a CPU has finished its work by the time that it calls.
-        return self.new_stream()
+        return _CallerStream(self._thread)
 
     def new_stream(self) -> CpuStream:
         return CpuStream(self._thread)

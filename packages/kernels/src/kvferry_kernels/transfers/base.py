@@ -1,7 +1,7 @@
 """The transfer interface: submit, poll, wait."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +74,13 @@ class Transfers(ABC):
     @abstractmethod
     def wait(self, job_ids: Iterable[int]) -> None:
         """Block until these jobs have ended. Ids of jobs that are not running are ignored."""
+
+    @abstractmethod
+    def copier_within(self, group: int) -> Callable[[Ids, Ids], None]:
+        """A function that copies source blocks to others of this cache, on the caller's stream.
+
+        It checks no ids, and does not wait for jobs.
+        """
 
     @abstractmethod
     def close(self) -> None:

@@ -1,10 +1,11 @@
 """The fallback: blocking torch copies, with no kernel, side stream or pinning to go wrong."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
+from kvferry_kernels.blocks import Blocks, Ids
 from kvferry_kernels.reference import read_blocks, write_blocks
 from kvferry_kernels.transfers.base import Located, Move, Result, Transfers
 
@@ -38,15 +39,24 @@ class PlainTransfers(Transfers):
     def wait(self, job_ids: Iterable[int]) -> None:
         """Jobs end within `submit`."""
 
+    def copier_within(self, group: int) -> Callable[[Ids, Ids], None]:
+        cache = self.caches[group]
+
+        @torch.inference_mode()
+        def copy(sources: Ids, destinations: Ids) -> None:
+            for part in _batches(len(sources), cache):
+                data = read_blocks(cache, sources[part].tolist(), cache.device)
+                write_blocks(cache, destinations[part].tolist(), data)
+
+        return copy
+
     def close(self) -> None:
         """Nothing is held."""
 
     def _copy(self, move: Located, store: bool) -> None:
         cache, memory = self.caches[move.group], self.pool.memory
-        batch = max(1, _BATCH_BYTES // cache.block_bytes)
-        for first in range(0, len(move.block_ids), batch):
-            block_ids = move.block_ids[first : first + batch].tolist()
-            offsets = move.offsets[first : first + batch].tolist()
+        for part in _batches(len(move.block_ids), cache):
+            block_ids, offsets = move.block_ids[part].tolist(), move.offsets[part].tolist()
             places = [memory[offset : offset + cache.block_bytes] for offset in offsets]
             if store:
                 data = read_blocks(cache, block_ids, cache.device)
@@ -54,3 +64,8 @@ class PlainTransfers(Transfers):
                     place.copy_(block)
             else:
                 write_blocks(cache, block_ids, torch.stack(places).to(cache.device))
+
+
+def _batches(count: int, cache: Blocks) -> Iterator[slice]:
+    size = max(1, _BATCH_BYTES // cache.block_bytes)
+    return (slice(first, first + size) for first in range(0, count, size))

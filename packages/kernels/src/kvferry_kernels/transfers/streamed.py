@@ -1,17 +1,25 @@
 """The tuned path: jobs run on side streams, and neither `submit` nor `poll` blocks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 
 from kvferry.errors import SettingError
-from kvferry_kernels.blocks import Blocks
+from kvferry_kernels.blocks import Blocks, Ids
 from kvferry_kernels.devices.base import Device
+from kvferry_kernels.plan import plan_copy
 from kvferry_kernels.pool import HostPool
 from kvferry_kernels.transfers.base import Located, Move, Result, Transfers
 from kvferry_kernels.transfers.lane import Job, Lane
-from kvferry_kernels.transfers.routes import DmaRoute, KernelRoute, Route, StagedRoute, host_plan
+from kvferry_kernels.transfers.routes import (
+    DEVICE_PROGRAMS,
+    DmaRoute,
+    KernelRoute,
+    Route,
+    StagedRoute,
+    host_plan,
+)
 from kvferry_kernels.transfers.strategy import Rule
 
 
@@ -91,6 +99,21 @@ class StreamedTransfers(Transfers):
             while job.serial in self._jobs:
                 job.lane.block()
                 self._progress()
+
+    def copier_within(self, group: int) -> Callable[[Ids, Ids], None]:
+        cache = self.caches[group]
+        copier = self._device.copier(plan_copy(cache, cache), DEVICE_PROGRAMS)
+
+        def copy(sources: Ids, destinations: Ids) -> None:
+            stream, count = self._device.compute_stream(), len(sources)
+            # torch reuses these ids' memory only for later work on this same stream.
+            stream.launch(
+                copier, stream.upload(np.concatenate((sources, destinations))), 0, count, count
+            )
+
+        # A block onto itself changes nothing, and compiles the kernel now.
+        copy(np.zeros(1, np.int64), np.zeros(1, np.int64))
+        return copy
 
     def close(self) -> None:
         self.wait(job.job_id for job in self._jobs.values())

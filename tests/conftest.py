@@ -1,0 +1,8 @@
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu", action="store_true", help="run the kernel tests compiled, on a GPU, and tests/gpu"
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path.name == "gpu" and not config.getoption("--gpu") else None

@@ -1,0 +1,178 @@
+"""The manager against a plain dict, over random requests that overlap in time."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from kvferry import CPUBackend, LookupResult, OffloadingManager, Request
+from kvferry.managers.policies import POLICIES
+from kvferry.specs.pool import PoolShape
+
+SHAPES = {
+    "one group": PoolShape(7, (1,), ((10,),)),
+    "equal groups": PoolShape(9, (1, 1), ((10, 10),)),
+    "unequal groups": PoolShape(5, (2, 3), ((15, 10),)),
+}
+TEXTS = st.text("ab", min_size=1, max_size=6)
+PICKS = st.integers(0, 10**6)
+
+
+class Model(RuleBasedStateMachine):
+    policy = shape = None
+
+    def __init__(self):
+        super().__init__()
+        self.groups = range(len(self.shape.slots_per_row))
+        self.manager = OffloadingManager(CPUBackend(self.shape), self.policy, enable_events=True)
+        self.texts = {}
+        self.forget()
+
+    def forget(self):
+        self.slots, self.filling, self.readers = {}, set(), Counter()
+        self.stores, self.loads, self.announced = [], [], set()
+
+    def pick(self, number):
+        return list(self.texts)[number % len(self.texts)]
+
+    def grow(self, request, text):
+        for letter in text:
+            self.texts[request] += letter
+            request.extend([(self.texts[request], g) for g in self.groups], self.groups)
+
+    @initialize(text=TEXTS)
+    def first_request(self, text):
+        self.arrive(text, False)
+
+    @rule(text=TEXTS, loose=st.booleans())
+    def arrive(self, text, loose):
+        request = Request()
+        self.texts[request] = ""
+        if loose:
+            request.add_loose_key((text[0] + "?", 0))
+        self.grow(request, text)
+
+    @rule(which=PICKS, text=st.text("ab", min_size=1, max_size=2))
+    def generate(self, which, text):
+        self.grow(self.pick(which), text)
+
+    @rule(which=PICKS)
+    def touch(self, which):
+        self.manager.touch(self.pick(which))
+
+    @rule(which=PICKS, skipped=PICKS, partial=st.booleans(), finish=st.booleans())
+    def store(self, which, skipped, partial, finish):
+        request = self.pick(which)
+        offered = [key for i, key in enumerate(request.keys) if not skipped >> i & 1]
+        absent = [key for key in offered if key not in self.slots]
+        kept = self.filling | set(+self.readers) | (set(request.keys) & set(self.slots))
+        plan = self.manager.prepare_store(offered, request, partial=partial)
+        if self.shape.ids_per_row == 1 and not partial:
+            assert (plan is not None) == (len(kept) + len(absent) <= self.shape.num_rows)
+        if plan is None:
+            return
+        assert plan.keys == absent[: len(plan.keys) if partial else None]
+        assert kept.isdisjoint(plan.evicted_keys)
+        for key in plan.evicted_keys:
+            del self.slots[key]
+        self.slots.update(zip(plan.keys, plan.slots, strict=True))
+        if plan.evicted_keys and self.shape.ids_per_row == 1:
+            assert len(self.slots) == self.shape.num_rows, "it evicted more than it needed"
+        self.filling.update(plan.keys)
+        self.stores.append((plan.keys, request))
+        if finish:
+            self.complete_store(-1, True)
+
+    @precondition(lambda self: self.stores)
+    @rule(which=PICKS, success=st.booleans())
+    def complete_store(self, which, success):
+        keys, request = self.stores.pop(which % len(self.stores))
+        self.manager.complete_store(keys, request, success)
+        self.filling.difference_update(keys)
+        if not success:
+            for key in keys:
+                del self.slots[key]
+
+    @rule(which=PICKS, start=st.integers(0, 4))
+    def load(self, which, start):
+        request = self.pick(which)
+        keys = [key for key in request.keys[start:] if self.expected(key) is LookupResult.HIT]
+        assert self.manager.prepare_load(keys, request) == [self.slots[key] for key in keys]
+        self.readers.update(keys)
+        self.loads.append((keys, request))
+
+    @precondition(lambda self: self.loads)
+    @rule(which=PICKS)
+    def complete_load(self, which):
+        keys, request = self.loads.pop(which % len(self.loads))
+        self.manager.complete_load(keys, request)
+        self.readers.subtract(keys)
+
+    @precondition(lambda self: len(self.texts) > 4)
+    @rule()
+    def reset(self):
+        self.manager.reset()
+        self.forget()
+
+    def expected(self, key):
+        if key not in self.slots:
+            return LookupResult.MISS
+        return LookupResult.PENDING if key in self.filling else LookupResult.HIT
+
+    @invariant()
+    def lookups_agree(self):
+        for request in self.texts:
+            for key in request.keys:
+                assert self.manager.lookup(key, request) is self.expected(key)
+
+    @invariant()
+    def no_byte_is_given_twice(self):
+        owners = np.zeros(self.shape.total_bytes, int)
+        for (_, group), slot in self.slots.items():
+            (start,) = self.shape.offsets(0, group, np.array([slot]))
+            end = start + self.shape.slot_bytes[0][group]
+            assert end <= len(owners)
+            owners[start:end] += 1
+        assert owners.max() <= 1
+
+    @invariant()
+    def no_slot_is_lost(self):
+        shape = self.shape
+        rows = {slot // shape.ids_per_row: group for (_, group), slot in self.slots.items()}
+        for group, per_row in enumerate(shape.slots_per_row):
+            alike = [g for g in self.groups if shape.slots_per_row[g] == per_row]
+            usable = shape.num_rows - sum(owner not in alike for owner in rows.values())
+            used = sum(g in alike for _, g in self.slots)
+            assert self.manager.backend.get_num_free_slots(group) == usable * per_row - used
+
+    @invariant()
+    def events_tell_what_is_cached(self):
+        for keys, removed, _ in self.manager.take_events():
+            assert self.announced.issuperset(keys) if removed else self.announced.isdisjoint(keys)
+            self.announced.symmetric_difference_update(keys)
+        assert self.announced == set(self.slots) - self.filling
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("policy", POLICIES)
+def test_the_manager_behaves_as_the_model(policy, shape):
+    run_state_machine_as_test(
+        type("Machine", (Model,), {"policy": policy, "shape": SHAPES[shape]}),
+        settings=settings(
+            derandomize=True,
+            max_examples=60,
+            stateful_step_count=60,
+            deadline=None,
+            suppress_health_check=list(HealthCheck),
+        ),
+    )
