@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvferry.errors import MappingError
 from kvferry_kernels.blocks import Ids
@@ -23,7 +24,7 @@ class WorkerBridge(vllm.OffloadingWorker):
     def submit(
         self,
         job_id: int,
-        block_ids: Iterable[Ids],
+        block_ids: Iterable[NDArray[np.integer]],
         first_blocks: Sequence[int],
         slots: vllm.LoadStoreSpec,
         *,
@@ -75,7 +76,7 @@ class WorkerBridge(vllm.OffloadingWorker):
         self.transfers.close()
 
     def _moves(
-        self, block_ids: Iterable[Ids], first_blocks: Sequence[int], slots: Ids
+        self, block_ids: Iterable[NDArray[np.integer]], first_blocks: Sequence[int], slots: Ids
     ) -> Iterator[Move]:
         per_chunk, used = self.transfers.pool.blocks_per_chunk, 0
         for group, (ids, first) in enumerate(zip(block_ids, first_blocks, strict=True)):

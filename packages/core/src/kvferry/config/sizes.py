@@ -43,4 +43,4 @@ def spell_size(size: int) -> str:
         for base, unit in ((1024, f"{prefix}iB"), (1000, f"{prefix}B")):
             if size % base**power == 0:
                 spellings.append(f"{size // base**power}{unit}")
-    return min(spellings, key=len)
+    return min(reversed(spellings), key=len)

@@ -1,0 +1,83 @@
+"""Plain `nox` needs no GPU and only the Python that runs it. `nox -l` lists the whole matrix."""
+
+import sys
+
+import nox
+
+THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+PYTHONS = sorted({"3.11", "3.12", "3.13", THIS_PYTHON})
+PACKAGES = ("packages/core", "packages/kernels", "packages/vllm_adapter")
+
+nox.options.default_venv_backend = "uv"
+nox.options.error_on_missing_interpreters = True
+nox.options.sessions = ["lint", "types", f"core-{THIS_PYTHON}", "kernels", "vllm", "package"]
+
+
+def install(session: nox.Session, group: str, packages: int, *requirements: str) -> None:
+    """A dependency group, and the first few of our packages."""
+    tools = nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), group)
+    editable = [f"--editable={package}" for package in PACKAGES[:packages]]
+    session.install(*tools, *editable, *requirements)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all code, and the direction of imports."""
+    install(session, "lint", 0)
+    session.install("--no-deps", *(f"--editable={package}" for package in PACKAGES))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy on the source."""
+    install(session, "types", 3)
+    session.run("mypy")
+
+
+@nox.session(python=PYTHONS)
+def core(session: nox.Session) -> None:
+    """Core, with no torch installed."""
+    install(session, "test", 1)
+    session.run("pytest", "tests/core", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("triton", ["3.6", "newest"], ids=["3.6", "newest"])
+def kernels(session: nox.Session, triton: str) -> None:
+    """The kernels, interpreted and compiled for four GPUs, with no vLLM installed."""
+    if triton == "newest":
+        install(session, "test", 2)
+        # Every torch pins a Triton, which is often not the newest.
+        session.install("--no-deps", "--upgrade", "triton")
+    else:
+        install(session, "test", 2, "torch==2.11.*", "triton==3.6.*")
+    session.run("pytest", "tests/kernels", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("version", ["0.34", "0.35"], ids=["0.34", "0.35"])
+def vllm(session: nox.Session, version: str) -> None:
+    """Real engines on the CPU platform."""
+    install(session, "test", 3, f"vllm=={version}.*")
+    session.run("pytest", "tests/vllm_adapter", *session.posargs)
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Build, install outside the checkout, and run the demo from there."""
+    install(session, "test", 0, "uv")
+    session.run("pytest", "tests/packaging", *session.posargs)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """The kernel tests compiled, and vLLM with its defaults. Fails without a GPU."""
+    install(session, "test", 3)
+    session.run(
+        "python", "-c", "import torch, sys; torch.cuda.device_count() or sys.exit('No GPU.')"
+    )
+    session.run("pytest", "--gpu", "tests/kernels", *session.posargs)
+    session.run("pytest", "--gpu", "tests/gpu", *session.posargs)

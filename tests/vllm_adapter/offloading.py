@@ -1,0 +1,68 @@
+"""Engines with kvferry, and ways to look at and damage what it holds."""
+
+import pytest
+import torch
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+from tests.vllm_adapter.engines import engine
+
+TOLERANCE = 1e-4
+PROBE = f"{__name__}.Probe"
+
+
+def connector(*overrides, **extra):
+    extra = {"kvferry": ["host.size=32MiB", *overrides], **extra}
+    return {"kv_connector": "KVFerryConnector", "kv_connector_extra_config": extra}
+
+
+def bare_spec(**extra):
+    names = {"spec_name": "KVFerrySpec", "spec_module_path": "kvferry_vllm"}
+    extra = {**names, "cpu_bytes_to_use": 3.2e7, **extra}
+    return {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
+
+
+def offloading_engine(model, way_in=None, **engine_args):
+    config = KVTransferConfig(
+        kv_role="kv_both", kv_load_failure_policy="recompute", **(way_in or connector())
+    )
+    return engine(model, kv_transfer_config=config, worker_extension_cls=PROBE, **engine_args)
+
+
+def transfers():
+    """Those of the worker in this process."""
+    return get_kv_transfer_group().connector_worker.worker.transfers
+
+
+def manager(llm):
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    return scheduler.connector.connector_scheduler.manager.core
+
+
+class Probe:
+    """vLLM adds these methods to every worker, for `collective_rpc`."""
+
+    @torch.inference_mode()
+    def zero_host_pool(self):
+        transfers().pool.memory.zero_()
+
+    @torch.inference_mode()
+    def zero_device_cache(self):
+        for cache in transfers().caches:
+            for layer in cache.layers:
+                layer.tensor.zero_()
+
+    def copy_strategies(self):
+        return list(transfers().strategies)
+
+
+def forget(llm):
+    """Empty the engine's own cache, bytes too, so that only a real load can bring them back."""
+    assert llm.reset_prefix_cache()
+    llm.collective_rpc("zero_device_cache")
+
+
+def same(ours, theirs):
+    return ours.tokens == theirs.tokens and ours.logprobs == pytest.approx(
+        theirs.logprobs, abs=TOLERANCE
+    )

@@ -1,0 +1,26 @@
+from kvferry_vllm import vllm_api as vllm
+from kvferry_vllm.chains import Chain, Group
+
+
+def follow(groups, *batches):
+    context = vllm.ReqContext("request")
+    chain = Chain(context, groups)
+    for batch in batches:
+        for name, group, end in batch:
+            context.set_offload_key_position(name.encode() + group.to_bytes(4, "big"), end)
+        chain.catch_up()
+    request = chain.request
+    names = [key[:-4].decode() for key in request.keys]
+    return names[: request.chain_length], names[request.chain_length :], request.groups
+
+
+def test_groups_are_mixed_in_the_order_of_their_ends():
+    groups = {0: Group(0, 32), 2: Group(1, 16)}
+    first = [("A", 0, 32), ("a", 2, 16), ("b", 2, 32), ("c", 2, 48)]
+    later = [("B", 0, 64), ("d", 2, 64)]
+    assert follow(groups, first, later) == (list("aAbcBd"), [], [1, 0, 1, 1, 0, 1])
+
+
+def test_part_filled_and_rehashed_keys_stay_off_the_chain():
+    batches = [("a", 0, 16)], [("tail", 0, 24)], [("again", 0, 16)], [("b", 0, 32)]
+    assert follow({0: Group(0, 16)}, *batches)[:2] == (["a", "b"], ["tail", "again"])
