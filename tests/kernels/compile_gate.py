@@ -88,7 +88,7 @@ def main(name):
     memory, ids = torch.zeros(1 << 16, dtype=torch.uint8), torch.zeros(64, dtype=torch.int64)
     variants, hashes = [], set()
     for depth, unit in product(DEPTHS, WORDS):
-        side = Side(memory, 0, 4096)
+        side = Side(memory, 0, 4096, 4)
         plan = [StridedCopy(side, side, (Loop(2, 64, 64),) * depth, unit)]
         kernel = launch(plan, ids, 0, 3, 3)
         hashes.add(kernel.hash)

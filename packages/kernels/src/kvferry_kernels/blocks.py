@@ -95,7 +95,7 @@ def checked_ids(ids: ArrayLike, limit: int, what: str) -> Ids:
         raise MappingError(f"{what} ids must be integers, not {array.dtype}.")
     array = array.astype(np.int64, copy=False)
     # Seen as unsigned, a negative id is a huge one, so one pass finds both mistakes.
-    if array.size and array.view(np.uint64).max() >= limit:
+    if array.size and np.maximum.reduce(array.view(np.uint64)) >= limit:
         bad = array[(array < 0) | (array >= limit)][0]
         raise MappingError(f"{what} id {bad} is out of range. Ids run from 0 to {limit - 1}.")
     return array

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 
 from kvferry.errors import LayoutError
-from kvferry.specs.pages import AXES, Axis, Factor, Page
-from kvferry_kernels.blocks import Blocks, Layer, byte_offset
+from kvferry.specs.pages import AXES, Axis, Factor, Page, Plane
+from kvferry_kernels.blocks import Blocks, byte_offset
 
 MAX_LOOPS = 4
 WIDEST_UNIT = 16
@@ -34,6 +34,7 @@ class Side:
     offset: int
     """In the tensor's storage."""
     block_stride: int
+    num_blocks: int
 
     @property
     def storage(self) -> int:
@@ -86,8 +87,8 @@ def plan_copy(source: Blocks, destination: Blocks) -> list[StridedCopy]:
     if len(source.layers) != len(destination.layers):
         raise _differ("layers", len(source.layers), len(destination.layers))
     copies = []
-    for layers in zip(source.layers, destination.layers, strict=True):
-        copies += _fold(_join_neighbours(_plane_copies(*layers)))
+    for layer in range(len(source.layers)):
+        copies += _fold(_join_neighbours(_plane_copies(source, destination, layer)))
     return [shallow for copy in _fold(copies) for shallow in _within_max_loops(copy)]
 
 
@@ -112,17 +113,22 @@ def _check_compatible(source: Page, destination: Page) -> None:
             raise _differ(what, left, right)
 
 
-def _plane_copies(source: Layer, destination: Layer) -> Iterator[StridedCopy]:
-    _check_compatible(source.page, destination.page)
-    for ours, theirs in zip(source.page.planes, destination.page.planes, strict=True):
+def _plane_copies(source: Blocks, destination: Blocks, layer: int) -> Iterator[StridedCopy]:
+    def side(blocks: Blocks, plane: Plane) -> Side:
+        tensor, page = blocks.layers[layer]
+        return Side(
+            tensor, byte_offset(tensor) + plane.offset, page.block_stride, blocks.num_blocks
+        )
+
+    pages = source.layers[layer].page, destination.layers[layer].page
+    _check_compatible(*pages)
+    for ours, theirs in zip(pages[0].planes, pages[1].planes, strict=True):
         loops = [
             loop for axes in zip(ours.axes, theirs.axes, strict=True) for loop in _refine(*axes)
         ]
-        sides = [
-            Side(tensor, byte_offset(tensor) + plane.offset, page.block_stride)
-            for (tensor, page), plane in ((source, ours), (destination, theirs))
-        ]
-        yield _simplified(StridedCopy(sides[0], sides[1], tuple(loops), 1))
+        yield _simplified(
+            StridedCopy(side(source, ours), side(destination, theirs), tuple(loops), 1)
+        )
 
 
 def _refine(source: Axis, destination: Axis) -> Iterator[Loop]:

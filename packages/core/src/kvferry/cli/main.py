@@ -25,6 +25,7 @@ COMMANDS = {
     "demo": Command("restore a prefix in a real vLLM engine", schema.DemoSettings, "kvferry-vllm"),
     "serve": Command("run vllm serve with kvferry", schema.ServeSettings, "kvferry-vllm", True),
     "config": Command("check settings; print vLLM's JSON", schema.ConfigSettings, "kvferry-core"),
+    "bench": Command("measure kvferry beside its peers", schema.BenchSettings, "kvferry-core"),
 }
 
 

@@ -9,6 +9,8 @@ from kvferry.errors import SettingError, suggest
 from kvferry.managers.policies import DEFAULT_POLICY, POLICIES
 
 STRATEGIES = ("auto", "staged", "dma", "kernel", "torch")
+# The package that has each benchmark.
+SUITES = {"transfer": "kvferry-kernels"}
 
 
 def check_choice(setting: str, value: str, choices: Collection[str]) -> None:
@@ -110,9 +112,46 @@ class ServeSettings(CommandSettings, OffloadSettings):
 @dataclass
 class DemoSettings(ServeSettings):
     prompt_tokens: int = 1000
-    rounds: int = 7
+    rounds: int = 9
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_at_least("prompt_tokens", self.prompt_tokens, 64)
         check_at_least("rounds", self.rounds, 1)
+
+
+@dataclass
+class TransferBenchSettings:
+    size: str = "256MiB"
+    page_sizes: list[str] = field(
+        default_factory=lambda: ["2KiB", "4KiB", "8KiB", "32KiB", "128KiB", "512KiB", "2MiB"]
+    )
+    models: bool = True
+    repeats: int = 5
+
+    @property
+    def bytes(self) -> int:
+        return parse_size(self.size, "transfer.size")
+
+    @property
+    def page_bytes(self) -> list[int]:
+        return [parse_size(size, "transfer.page_sizes") for size in self.page_sizes]
+
+    def __post_init__(self) -> None:
+        check_at_least("transfer.repeats", self.repeats, 1)
+        if not self.page_bytes or any(size % 64 or size > self.bytes for size in self.page_bytes):
+            raise SettingError(
+                "transfer.page_sizes must list multiples of 64 bytes up to transfer.size, "
+                "such as [8KiB,2MiB]."
+            )
+
+
+@dataclass
+class BenchSettings(CommandSettings):
+    suite: str = "transfer"
+    plot: str | None = None
+    transfer: TransferBenchSettings = field(default_factory=TransferBenchSettings)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("suite", self.suite, SUITES)

@@ -21,6 +21,9 @@ class CpuEvent(Event):
         self.reached: Future[float]
 
     def is_done(self) -> bool:
+        if not self.reached.done():
+            # A caller that polls in a loop would keep the GIL from the copy for 5 ms at a time.
+            time.sleep(0)
         return self.reached.done()
 
     def synchronize(self) -> None:

@@ -25,6 +25,19 @@ HOST_REGISTER_MAPPED = 2
 MEMCPY_DEFAULT = 4
 
 
+def loaded_library() -> tuple[Any, str]:
+    """The runtime that torch has loaded, and its prefix. A copy would have its own error state."""
+    if torch.version.hip:
+        prefix, name = "hip", "libamdhip64"
+    else:
+        prefix, name = "cuda", f"libcudart.so.{str(torch.version.cuda).partition('.')[0]}"
+    for mapping in Path("/proc/self/maps").read_text().splitlines():
+        path = mapping.split(maxsplit=5)[-1]
+        if Path(path).name.startswith(name):
+            return ctypes.CDLL(path), prefix
+    raise RuntimeError(f"torch has not loaded {name}")
+
+
 class Runtime:
     def __init__(self, library: Any, prefix: str) -> None:
         self._prefix = prefix
@@ -34,16 +47,7 @@ class Runtime:
 
     @classmethod
     def of_torch(cls) -> "Runtime":
-        """The library that torch has loaded: another copy would not share its error state."""
-        if torch.version.hip:
-            prefix, name = "hip", "libamdhip64"
-        else:
-            prefix, name = "cuda", f"libcudart.so.{str(torch.version.cuda).partition('.')[0]}"
-        for mapping in Path("/proc/self/maps").read_text().splitlines():
-            path = mapping.split(maxsplit=5)[-1]
-            if Path(path).name.startswith(name):
-                return cls(ctypes.CDLL(path), prefix)
-        raise RuntimeError(f"torch has not loaded {name}")
+        return cls(*loaded_library())
 
     def register(self, address: int, size: int) -> None:
         self._call("HostRegister", address, size, HOST_REGISTER_PORTABLE | HOST_REGISTER_MAPPED)

@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kvferry.errors import LayoutError, MappingError
 from kvferry_kernels.blocks import Blocks, Ids, checked_ids
 from kvferry_kernels.pool import HostPool
@@ -107,7 +105,7 @@ class Transfers(ABC):
             # A pipeline stage may have no layer of a group.
             if len(block_ids) and cache.layers:
                 offsets = self.pool.block_offsets(group, slots, cache.block_bytes)[skip:end]
-                order = np.argsort(offsets)
+                order = offsets.argsort(kind="stable")
                 located.append(Located(group, block_ids[order], offsets[order]))
         return located
 

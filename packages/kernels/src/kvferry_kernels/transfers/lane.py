@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -86,7 +87,7 @@ class Lane:
     def _queue_round(self, job: Job) -> None:
         calls, finished = _CALLS_AROUND_A_ROUND + len(job.after), True
         try:
-            job.steps = job.steps or self._steps(job)
+            job.steps = job.steps or self._begin(job)
             for step in job.steps:
                 calls += step
                 if calls >= _CALLS_PER_ROUND:
@@ -104,7 +105,7 @@ class Lane:
             # Jobs too short to use both streams take turns on them.
             self.streams.reverse()
 
-    def _steps(self, job: Job) -> Iterator[int]:
+    def _begin(self, job: Job) -> Iterator[int]:
         leader, follower = self.streams
         # A store must read what the model wrote, and a load must not land under a reader.
         leader.wait_for(job.computed)
@@ -115,10 +116,11 @@ class Lane:
         job.ids = _upload(leader, [array for arrays in ids for array in arrays])
         job.start = leader.record()
         follower.wait_for(job.start)
-        at = 0
+        steps, at = [], 0
         for (route, move), arrays in zip(job.parts, ids, strict=True):
-            yield from route.steps(move, (leader, follower), job.ids, at)
+            steps.append(route.steps(move, (leader, follower), job.ids, at))
             at += sum(map(len, arrays))
+        return chain(*steps)
 
 
 def _upload(stream: Stream, ids: Sequence[np.ndarray]) -> torch.Tensor:

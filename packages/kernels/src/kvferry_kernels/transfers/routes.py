@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import cycle
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvferry.errors import SettingError
 from kvferry_kernels.blocks import Blocks, Ids, Layer
@@ -46,13 +47,12 @@ def host_plan(cache: Blocks, pool: HostPool, group: int, store: bool) -> list[St
     return _plan(cache, pool.as_blocks(group, cache), store)
 
 
-def _run_starts(
-    offsets: Ids, size: int, pool: HostPool
-) -> "np.ndarray[tuple[int], np.dtype[np.bool]]":
-    """Which of these sorted host ranges cannot share a DMA with the one before."""
-    starts = np.ones(len(offsets), dtype=bool)
-    starts[1:] = (offsets[1:] - offsets[:-1] != size) | (offsets[1:] % pool.piece_bytes == 0)
-    return starts
+def _cuts(offsets: Ids, size: int, pool: HostPool) -> NDArray[np.bool_]:
+    """For each of these sorted host ranges but the last: whether a DMA must end with it."""
+    cuts: NDArray[np.bool_] = offsets[1:] - offsets[:-1] != size
+    if offsets.item(0) // pool.piece_bytes != offsets.item(-1) // pool.piece_bytes:
+        cuts |= offsets[1:] % pool.piece_bytes == 0
+    return cuts
 
 
 class KernelRoute(Route):
@@ -116,8 +116,8 @@ class DmaRoute(Route):
         counts = np.ones_like(block_ids)
         if len(self._runs) == 1 and stride == size:
             # Whole blocks lie back to back in the cache, so neighbours on both sides can join.
-            starts = _run_starts(offsets, size.item(), self._pool)
-            starts[1:] |= np.diff(block_ids) != 1
+            cuts = _cuts(offsets, size.item(), self._pool) | (np.diff(block_ids) != 1)
+            starts = np.concatenate(([True], cuts))
             counts = np.diff(np.flatnonzero(starts), append=len(starts))
             block_ids, offsets = block_ids[starts], offsets[starts]
         sides = [host + offsets[:, None], device + block_ids[:, None] * stride]
@@ -178,41 +178,46 @@ class StagedRoute(Route):
     def steps(
         self, move: Located, streams: Sequence[Stream], ids: torch.Tensor, at: int
     ) -> Iterator[int]:
-        total, turn = len(move.block_ids), 0
-        ring = [(stream, *self._ring[stream]) for stream in streams]
+        places_at, store = at + len(move.block_ids), self._store
+        ring = cycle([(stream.copy, stream.launch, *self._ring[stream]) for stream in streams])
         for strip in self._strips:
+            copiers = strip.copiers
             for first, count, dmas in self._batches(move.offsets, strip):
-                stream, place, buffer = ring[turn % len(ring)]
-                turn += 1
-                if self._store:
-                    stream.launch(strip.copiers[place], ids, at + first, at + total, count)
-                    for staged, host, size in dmas:
-                        stream.copy(host, buffer + staged, size)
+                copy, launch, place, buffer = next(ring)
+                if store:
+                    launch(copiers[place], ids, at + first, places_at, count)
+                    for host, size in dmas:
+                        copy(host, buffer, size)
+                        buffer += size
                 else:
-                    for staged, host, size in dmas:
-                        stream.copy(buffer + staged, host, size)
-                    stream.launch(strip.copiers[place], ids, at + total, at + first, count)
+                    for host, size in dmas:
+                        copy(buffer, host, size)
+                        buffer += size
+                    launch(copiers[place], ids, places_at, at + first, count)
                 yield len(dmas) + 1
 
-    def _batches(
-        self, offsets: Ids, strip: _Strip
-    ) -> Iterator[tuple[int, int, list[tuple[int, int, int]]]]:
-        """Each batch's first block, its count, and its DMAs as (staging offset, host, size)."""
-        total = len(offsets)
-        starts = _run_starts(offsets, strip.size, self._pool)
-        # A batch ends when the buffer is full, or sooner if its slots are very scattered.
-        starts[:: strip.capacity] = True
-        runs = np.flatnonzero(starts)
-        opens = runs % strip.capacity == 0
-        opens[::_DMAS_PER_STEP] = True
-        first_runs, firsts = np.flatnonzero(opens), runs[opens]
-        staged = (runs - firsts[opens.cumsum() - 1]) * strip.size
-        hosts = offsets[runs] + (self._pool.address + strip.start)
-        sizes = (np.concatenate((runs[1:], (total,))) - runs) * strip.size
-        dmas = list(zip(staged.tolist(), hosts.tolist(), sizes.tolist(), strict=True))
-        blocks, spans = pairwise([*firsts.tolist(), total]), pairwise([*first_runs.tolist(), None])
-        for (first, end), (first_run, end_run) in zip(blocks, spans, strict=True):
-            yield first, end - first, dmas[first_run:end_run]
+    def _batches(self, offsets: Ids, strip: _Strip) -> list[tuple[int, int, list[tuple[int, int]]]]:
+        """Each batch's first block, its count, and its DMAs as host address and size.
+
+        A batch ends when the buffer is full, or sooner if its slots are very scattered.
+        """
+        size, capacity, base = strip.size, strip.capacity, self._pool.address + strip.start
+        lasts = [*_cuts(offsets, size, self._pool).nonzero()[0].tolist(), len(offsets) - 1]
+        batches, dmas, first, done = [], [], 0, 0
+        for last in lasts:
+            host = base + offsets.item(done)
+            while last + 1 >= first + capacity:
+                first += capacity
+                dmas.append((host, (first - done) * size))
+                batches.append((first - capacity, capacity, dmas))
+                host, done, dmas = host + dmas[-1][1], first, []
+            if done <= last:
+                dmas.append((host, (last + 1 - done) * size))
+                done = last + 1
+                if len(dmas) == _DMAS_PER_STEP or done == len(offsets):
+                    batches.append((first, done - first, dmas))
+                    first, dmas = done, []
+        return batches
 
 
 def _split_layers(layers: Sequence[Layer], room: int) -> Iterator[tuple[Layer, ...]]:

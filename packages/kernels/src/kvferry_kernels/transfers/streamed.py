@@ -130,7 +130,7 @@ class StreamedTransfers(Transfers):
 
     def _advance(self) -> None:
         # One lane's progress can free a job that waits in another.
-        while sum(lane.advance() for lane in self._all_lanes):
+        while any(map(Lane.advance, self._all_lanes)):
             pass
 
     def _take_turn(self, moves: Sequence[Located]) -> list[Job]:

@@ -1,0 +1,63 @@
+"""kvferry with every device call stubbed, which leaves the Python that describes a transfer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kvferry.config.schema import TransferSettings
+from kvferry_kernels.bench.methods import KVFerry, host_pool
+from kvferry_kernels.blocks import Ids
+from kvferry_kernels.copiers.base import Copier
+from kvferry_kernels.devices.base import Device, Event, Stream
+from kvferry_kernels.plan import StridedCopy
+from kvferry_kernels.transfers.base import Transfers
+from kvferry_kernels.transfers.streamed import StreamedTransfers
+
+
+class _Stub(Device, Stream, Event):
+    torch_device = torch.device("cpu")
+    has_link = True
+    _ids = torch.empty(0)
+
+    def compute_stream(self) -> Stream:
+        return self
+
+    def new_stream(self) -> Stream:
+        return _Stub()
+
+    def record(self) -> Event:
+        return self
+
+    def copier(self, plan: Sequence[StridedCopy], max_programs: int) -> Any:
+        return None
+
+    def pin(self, address: int, size: int) -> bool:
+        return True
+
+    def is_done(self) -> bool:
+        return True
+
+    def seconds_since(self, start: Any) -> float:
+        return 0.0
+
+    def upload(self, ids: Ids) -> torch.Tensor:
+        return self._ids
+
+    def unpin(self, address: int) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def wait_for(self, event: Any) -> None: ...
+
+    def copy(self, destination: int, source: int, size: int) -> None: ...
+
+    def launch(
+        self, copier: Copier, ids: torch.Tensor, source_at: int, destination_at: int, count: int
+    ) -> None: ...
+
+
+class StubbedKVFerry(KVFerry):
+    def _open(self, strategy: str) -> Transfers:
+        caches, pool = [self.workload.cache()], host_pool(self.workload)
+        return StreamedTransfers(caches, pool, _Stub(), strategy, TransferSettings().staging_bytes)

@@ -1,0 +1,102 @@
+"""The measurements: bandwidth, latency, host time, and what a transfer costs the model."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+from typing import NamedTuple
+
+import torch
+
+from kvferry_kernels.bench.methods import Method
+
+DIRECTIONS = {"store": True, "load": False}
+
+# A method that takes this long is slow enough to be told by fewer rounds, even by its first.
+_PATIENCE_SECONDS = 1.5
+_HOST_TIME_ROUNDS = 200
+
+
+class Timing(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    """Of the calling thread, up to the return of `submit`."""
+
+
+def _timed(method: Method, store: bool) -> Timing:
+    start, cpu_start = time.perf_counter(), time.thread_time()
+    method.submit(store)
+    cpu_seconds = time.thread_time() - cpu_start
+    method.finish()
+    return Timing(time.perf_counter() - start, cpu_seconds)
+
+
+class Trips:
+    """One method's stores and loads, each of new bytes and each checked."""
+
+    def __init__(self, method: Method) -> None:
+        self._method = method
+        self._rounds: list[list[Timing]] = []
+        self.exact = True
+
+    def run_round(self) -> None:
+        if sum(timing.seconds for pair in self._rounds for timing in pair) > _PATIENCE_SECONDS:
+            return
+        method = self._method
+        method.workload.refill()
+        if method.workload.pages.is_cuda:
+            torch.cuda.synchronize()
+        self._rounds.append([_timed(method, store) for store in DIRECTIONS.values()])
+        self.exact &= method.is_exact()
+
+    def medians(self) -> dict[str, Timing]:
+        """By direction, without the warm-up round."""
+        by_direction = zip(*(self._rounds[1:] or self._rounds), strict=True)
+        timings = (Timing(*map(median, zip(*each, strict=True))) for each in by_direction)
+        return dict(zip(DIRECTIONS, timings, strict=True))
+
+
+def round_trips(methods: dict[str, Method], repeats: int) -> dict[str, Trips]:
+    """The methods take turns, so that a change in the machine's speed falls on all alike."""
+    trips = {name: Trips(method) for name, method in methods.items()}
+    for _ in range(1 + repeats):
+        for each in trips.values():
+            each.run_round()
+    return trips
+
+
+def host_seconds(methods: dict[str, Method]) -> dict[str, float]:
+    """Each stubbed method's median time to submit a store and collect it. They take turns."""
+    times: dict[str, list[float]] = {name: [] for name in methods}
+    for _ in range(_HOST_TIME_ROUNDS):
+        for name, method in methods.items():
+            start = time.perf_counter()
+            method.submit(store=True)
+            method.finish()
+            times[name].append(time.perf_counter() - start)
+    return {name: median(seconds) for name, seconds in times.items()}
+
+
+def matmul_slowdown(method: Method, store: bool, size: int = 8192, count: int = 300) -> float:
+    """How much longer a loop of matrix products takes beside back-to-back transfers."""
+    device = method.workload.pages.device
+    matrix = torch.randn(size, size, dtype=torch.bfloat16, device=device)
+    product = torch.empty_like(matrix)
+
+    def multiply() -> float:
+        # Not on the submitting thread's stream, which every transfer would wait for.
+        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        start = time.perf_counter()
+        with torch.cuda.stream(stream):
+            for _ in range(count):
+                torch.mm(matrix, matrix, out=product)
+        if stream is not None:
+            stream.synchronize()
+        return time.perf_counter() - start
+
+    with ThreadPoolExecutor(1) as model:
+        _, before = multiply(), multiply()
+        beside = model.submit(multiply)
+        while not beside.done():
+            _timed(method, store)
+        # Timed alone both before and after, as a GPU's clock drifts with its heat.
+        return 2 * beside.result() / (before + multiply()) - 1

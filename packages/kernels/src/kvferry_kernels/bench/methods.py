@@ -1,0 +1,119 @@
+"""The ways of copying that the benchmark compares. Each call returns when the bytes have landed."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+
+from kvferry.config.schema import TransferSettings
+from kvferry.specs.pool import PoolShape
+from kvferry_kernels.bench.workloads import Workload
+from kvferry_kernels.devices import open_device
+from kvferry_kernels.pool import HostPool
+from kvferry_kernels.transfers.base import Move, Transfers
+from kvferry_kernels.transfers.startup import open_transfers
+
+
+class Method(ABC):
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.sources, self.destinations = workload.sources, workload.destinations
+
+    @abstractmethod
+    def submit(self, store: bool) -> None:
+        """Start the copy."""
+
+    def finish(self) -> None:
+        if self.workload.pages.is_cuda:
+            torch.cuda.synchronize()
+
+    def close(self) -> None:  # noqa: B027
+        """Release host memory."""
+
+    def is_exact(self) -> bool:
+        """After a store and a load."""
+        return self.workload.round_trip_is_exact(self.sources, self.destinations)
+
+
+def host_pool(workload: Workload) -> HostPool:
+    slot_bytes = workload.shape.layers * workload.shape.page_bytes
+    return HostPool(PoolShape(workload.num_slots, (1,), ((slot_bytes,),)))
+
+
+class KVFerry(Method):
+    def __init__(self, workload: Workload, strategy: str = "auto") -> None:
+        super().__init__(workload)
+        self.transfers = self._open(strategy)
+
+    def _open(self, strategy: str) -> Transfers:
+        caches, pool = [self.workload.cache()], host_pool(self.workload)
+        # Pinning does this on a GPU. First touches are not what is being measured.
+        pool.memory.zero_()
+        return open_transfers(caches, pool, TransferSettings(strategy), may_fall_back=False)
+
+    def submit(self, store: bool) -> None:
+        block_ids = self.sources if store else self.destinations
+        self.transfers.submit(0, [Move(0, block_ids, self.workload.slots)], store=store)
+
+    def finish(self) -> None:
+        self.transfers.wait([0])
+        for result in self.transfers.poll():
+            if result.error:
+                raise result.error
+
+    def close(self) -> None:
+        self.transfers.close()
+
+
+class PinnedMethod(Method):
+    """Has host memory of the same kind as kvferry's, as `[slot, layer, byte]`."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        self._device, self._pool = open_device(workload.pages.device), host_pool(workload)
+        self._pool.piece_bytes = len(self._pool.memory)
+        self._pool.pin(self._device)
+        self._pool.memory.zero_()
+        self.host = self._pool.memory.view(torch.int8).view(
+            workload.num_slots, -1, workload.shape.page_bytes
+        )
+
+    def close(self) -> None:
+        self._pool.unpin(self._device)
+
+
+class OneLargeCopy(PinnedMethod):
+    """The limit: as many bytes, contiguous on both sides."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        self._halves = workload.pages.view(2, -1)
+        self._host = self.host.view(-1)[: workload.shape.size]
+
+    def submit(self, store: bool) -> None:
+        if store:
+            self._host.copy_(self._halves[0], non_blocking=True)
+        else:
+            self._halves[1].copy_(self._host, non_blocking=True)
+
+    def is_exact(self) -> bool:
+        return torch.equal(*self._halves.view(torch.int64))
+
+
+class OneMemcpy(OneLargeCopy):
+    """On a CPU, the C library's copy may beat torch's, and then it is the limit."""
+
+    def submit(self, store: bool) -> None:
+        host, halves = self._host.numpy(), self._halves.numpy()
+        np.copyto(*((host, halves[0]) if store else (halves[1], host)))
+
+
+class PerPage(PinnedMethod):
+    """One torch copy for each layer and block."""
+
+    def submit(self, store: bool) -> None:
+        block_ids = self.sources if store else self.destinations
+        for block, slot in zip(block_ids.tolist(), self.workload.slots.tolist(), strict=True):
+            for page, host in zip(self.workload.pages[:, block], self.host[slot], strict=True):
+                destination, source = (host, page) if store else (page, host)
+                destination.copy_(source, non_blocking=True)

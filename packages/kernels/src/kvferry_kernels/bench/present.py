@@ -1,0 +1,69 @@
+"""The transfer benchmark's figures as tables and as a plot."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kvferry.cli.plot import draw
+from kvferry.cli.report import table
+from kvferry.config.sizes import format_size
+
+Row = dict[str, Any]
+
+
+def text(document: Row) -> str:
+    hardware, results = document["hardware"], document["results"]
+    sections = [
+        f"{_machine(hardware)}; torch {hardware['torch']}, Triton {hardware['triton']}",
+        "Bulk copies: GB/s, and share of one large copy\n"
+        + _by_method(
+            results, lambda r: f"{r['bytes_per_second'] / 1e9:.1f} {r['share_of_limit']:4.0%}"
+        ),
+        "Latency, in microseconds\n"
+        + _by_method(document["latency"], lambda row: f"{row['seconds'] * 1e6:.0f}"),
+        "Host time for 80 layers x 512 blocks with launches stubbed, in microseconds\n"
+        + _host_time(document["host_time"]),
+    ]
+    if document["matmul_slowdown"]:
+        slowdowns = _by_method(document["matmul_slowdown"], lambda row: f"{row['slowdown']:.1%}")
+        sections.append(f"Slowdown of a concurrent matrix product loop\n{slowdowns}")
+    sections.append(
+        "\n".join(f"Not run: {name} ({why})" for name, why in document["not_run"].items())
+    )
+    return "\n\n".join(sections).rstrip()
+
+
+def plot(document: Row, path: str) -> None:
+    panels: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    for row in document["results"]:
+        if row["workload"].endswith(" pages"):
+            line = panels.setdefault(row["direction"], {}).setdefault(row["method"], [])
+            line.append((row["page_bytes"], row["bytes_per_second"] / 1e9))
+    draw(path, _machine(document["hardware"]), panels, ("page size", "GB/s"), format_size)
+
+
+def _machine(hardware: Row) -> str:
+    return f"{hardware['gpu'] or 'CPU tensors, no GPU'}; {hardware['cpu']}"
+
+
+def _by_method(rows: Sequence[Row], cell: Callable[[Row], str]) -> str:
+    methods = list(dict.fromkeys(row["method"] for row in rows))
+    lines: dict[tuple[str, str], dict[str, str]] = {}
+    for row in rows:
+        lines.setdefault((row["workload"], row["direction"]), {})[row["method"]] = cell(row)
+    body = [(*key, *(cells.get(name, "-") for name in methods)) for key, cells in lines.items()]
+    return table(("workload", "", *methods), body, text_columns=2)
+
+
+def _host_time(rows: Sequence[Row]) -> str:
+    peers = [name for name in rows[0]["seconds"] if name != "kvferry"]
+    body = [
+        (
+            format_size(row["page_bytes"]),
+            "scattered" if row["scattered_slots"] else "one run",
+            *(f"{seconds * 1e6:.0f}" for seconds in row["seconds"].values()),
+            *(f"{row['seconds'][peer] / row['seconds']['kvferry']:.1f}" for peer in peers),
+        )
+        for row in rows
+    ]
+    header = ("pages", "slots", *rows[0]["seconds"], *(f"{peer} / kvferry" for peer in peers))
+    return table(header, body, text_columns=2)

@@ -1,0 +1,160 @@
+"""`kvferry bench suite=transfer`: every method on every workload, in one run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from importlib.metadata import entry_points
+from typing import Any
+
+import torch
+import triton
+
+from kvferry.cli.machine import describe_cpu
+from kvferry.cli.plot import check_plot
+from kvferry.cli.report import Progress, Report
+from kvferry.config.schema import BenchSettings
+from kvferry_kernels.bench import measure, present
+from kvferry_kernels.bench.batched_dma import BatchedDma
+from kvferry_kernels.bench.host_time import StubbedKVFerry
+from kvferry_kernels.bench.methods import KVFerry, Method, OneLargeCopy, OneMemcpy, PerPage
+from kvferry_kernels.bench.workloads import Shape, Workload, bulk_shapes, one_block
+
+Row = dict[str, Any]
+
+_LIMITS = ("one_large_copy", "one_memcpy")
+_LATENCY_ROUNDS = 50
+_HOST_TIME_SHAPES = [
+    Shape("80 layers x 512 blocks", 80, page, 512, scattered_slots)
+    for page in (8 << 10, 64 << 10)
+    for scattered_slots in (False, True)
+]
+
+
+class Suite:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.not_run: dict[str, str] = {}
+        self._peers: dict[str, Callable[..., Method]] = {}
+        for entry_point in entry_points(group="kvferry.transfer_peers"):
+            try:
+                self._peers[entry_point.name] = entry_point.load()
+            except ImportError as error:
+                self.not_run[entry_point.name] = str(error)
+        if not self._peers:
+            self.not_run.setdefault("vllm", "kvferry-vllm is not installed")
+        self._methods: dict[str, Callable[[Workload], Method]] = {
+            "one_large_copy": OneLargeCopy,
+            "kvferry": KVFerry,
+            **{f"kvferry_{s}": partial(KVFerry, strategy=s) for s in ("staged", "dma", "kernel")},
+            "per_page": PerPage,
+        }
+        if device.type == "cuda":
+            self._methods |= {"batched_dma": BatchedDma, **self._peers}
+        else:
+            self._methods["one_memcpy"] = OneMemcpy
+            gpu_only = [
+                "batched_dma",
+                "matmul_slowdown",
+                *(f"{name} copies" for name in self._peers),
+            ]
+            self.not_run |= dict.fromkeys(gpu_only, "needs a GPU")
+
+    def copies(self, shape: Shape, repeats: int) -> list[Row]:
+        with self._open_methods(shape) as methods:
+            trips = measure.round_trips(methods, repeats)
+        rows: list[Row] = [
+            {
+                "method": name,
+                "workload": shape.name,
+                "direction": direction,
+                "layers": shape.layers,
+                "page_bytes": shape.page_bytes,
+                "blocks": shape.blocks,
+                "seconds": timing.seconds,
+                "bytes_per_second": shape.size / timing.seconds,
+                "submit_cpu_seconds": timing.cpu_seconds,
+                "verified": trips[name].exact,
+            }
+            for name in trips
+            for direction, timing in trips[name].medians().items()
+        ]
+        for row in rows:
+            limits = (
+                r for r in rows if r["method"] in _LIMITS and r["direction"] == row["direction"]
+            )
+            row["share_of_limit"] = min(limit["seconds"] for limit in limits) / row["seconds"]
+        return rows
+
+    def host_time(self, shape: Shape) -> Row:
+        workload = Workload.allocate(shape, torch.device("cpu"))
+        methods = {name: peer(workload, stubbed=True) for name, peer in self._peers.items()}
+        seconds = measure.host_seconds({"kvferry": StubbedKVFerry(workload), **methods})
+        for method in methods.values():
+            method.close()
+        keys = ("layers", "page_bytes", "blocks", "scattered_slots")
+        return {**{key: getattr(shape, key) for key in keys}, "seconds": seconds}
+
+    def matmul_slowdown(self, shape: Shape) -> list[Row]:
+        with self._open_methods(shape) as methods:
+            return [
+                {
+                    "method": name,
+                    "workload": shape.name,
+                    "direction": direction,
+                    "slowdown": measure.matmul_slowdown(method, store),
+                }
+                for name, method in methods.items()
+                # The others wait on the whole GPU, matrix products included.
+                if isinstance(method, KVFerry)
+                for direction, store in measure.DIRECTIONS.items()
+            ]
+
+    @contextmanager
+    def _open_methods(self, shape: Shape) -> Iterator[dict[str, Method]]:
+        workload, methods = Workload.allocate(shape, self.device), {}
+        with ExitStack() as stack:
+            for name, make in self._methods.items():
+                try:
+                    methods[name] = stack.enter_context(closing(make(workload)))
+                except Exception as error:
+                    if name in ("kvferry", *_LIMITS):
+                        raise
+                    self.not_run[name] = f"{type(error).__name__}: {error}"
+            yield methods
+
+
+def run(settings: BenchSettings) -> Report:
+    check_plot(settings.plot)
+    on_gpu, shapes = torch.cuda.is_available(), bulk_shapes(settings.transfer)
+    suite = Suite(
+        torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    )
+    progress, results = Progress(len(shapes) + 2 + on_gpu), []
+    for shape in shapes:
+        progress.step(f"Bulk copies: {shape.name}")
+        results += suite.copies(shape, settings.transfer.repeats)
+    progress.step("Latency of one block")
+    latency = suite.copies(one_block(), _LATENCY_ROUNDS)
+    progress.step("Host time, with launches stubbed")
+    document: dict[str, Any] = {
+        "hardware": {
+            "cpu": describe_cpu(),
+            "gpu": torch.cuda.get_device_name() if on_gpu else None,
+            "torch": str(torch.__version__),
+            "triton": triton.__version__,
+        },
+        "results": results,
+        "latency": latency,
+        "host_time": [suite.host_time(shape) for shape in _HOST_TIME_SHAPES],
+        "matmul_slowdown": [],
+        "not_run": suite.not_run,
+    }
+    if on_gpu:
+        progress.step("Slowdown of a matrix product loop")
+        nearest_8_kib = min(shapes, key=lambda shape: abs(shape.page_bytes - 8192))
+        document["matmul_slowdown"] = suite.matmul_slowdown(nearest_8_kib)
+    if settings.plot:
+        present.plot(document, settings.plot)
+    wrong = sorted({row["method"] for row in (*results, *latency) if not row["verified"]})
+    failure = f"These methods copied wrong bytes: {', '.join(wrong)}." if wrong else None
+    return Report(document, present.text(document), failure)

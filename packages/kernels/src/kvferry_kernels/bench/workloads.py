@@ -1,0 +1,106 @@
+"""What the benchmark copies: caches in vLLM's usual order, and scattered block ids."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from kvferry.config.schema import TransferBenchSettings
+from kvferry.config.sizes import format_size
+from kvferry.specs.layouts import LAYOUTS, PageShape
+from kvferry_kernels.blocks import Blocks, Ids, Layer
+
+_SWEEP_LAYERS = 32
+# Layers, and the bytes of a 16-token page on one rank.
+_MODELS = {
+    "Llama 3.1 8B, bf16": (32, 16 * 8 * 256 * 2),
+    "Llama 3.1 70B, TP 8, fp8": (80, 16 * 1 * 256 * 1),
+    "DeepSeek V3 (MLA), bf16": (61, 16 * 576 * 2),
+}
+
+
+class Shape(NamedTuple):
+    name: str
+    layers: int
+    page_bytes: int
+    blocks: int
+    """How many one transfer moves."""
+    scattered_slots: bool = False
+    """As in a pool that has long been full. A fresh one hands out slots in one run."""
+
+    @property
+    def size(self) -> int:
+        return self.layers * self.page_bytes * self.blocks
+
+
+def bulk_shapes(settings: TransferBenchSettings) -> list[Shape]:
+    def filling(name: str, layers: int, page: int, scattered_slots: bool = False) -> Shape:
+        return Shape(name, layers, page, max(1, settings.bytes // (layers * page)), scattered_slots)
+
+    shapes = [
+        filling(f"{format_size(page)} pages", min(_SWEEP_LAYERS, settings.bytes // page), page)
+        for page in settings.page_bytes
+    ]
+    for name, sizes in _MODELS.items() if settings.models else ():
+        shapes += [filling(name, *sizes), filling(f"{name}, scattered slots", *sizes, True)]
+    return shapes
+
+
+def one_block() -> Shape:
+    name, sizes = next(iter(_MODELS.items()))
+    return Shape(f"one block of {name}", *sizes, blocks=1)
+
+
+@dataclass
+class Workload:
+    """Stores read `sources`; loads write the same bytes to `destinations`."""
+
+    shape: Shape
+    pages: torch.Tensor
+    """`[layer, block, byte]`"""
+    sources: Ids
+    destinations: Ids
+    slots: Ids
+    rounds: int = 0
+
+    @classmethod
+    def allocate(cls, shape: Shape, device: torch.device) -> "Workload":
+        """Leaves the memory untouched, so a workload that is never copied costs none."""
+        count, random = shape.blocks, np.random.default_rng(0)
+        pages = torch.empty(
+            shape.layers, 2 * count, shape.page_bytes, dtype=torch.int8, device=device
+        )
+        ids = random.permutation(2 * count)
+        slots = random.permutation(2 * count)[:count] if shape.scattered_slots else np.arange(count)
+        return cls(shape, pages, ids[:count], ids[count:], slots)
+
+    @property
+    def num_slots(self) -> int:
+        return int(self.slots.max()) + 1
+
+    def cache(self) -> Blocks:
+        page = PageShape(
+            block_size=16, num_kv_heads=1, head_size=self.shape.page_bytes // 32, dtype="int8"
+        )
+        layers = self.pages.unflatten(2, (1, 16, -1))
+        return Blocks(
+            tuple(Layer.describe(layer, LAYOUTS["dense"], page) for layer in layers),
+            layers.shape[1],
+        )
+
+    def refill(self) -> None:
+        """New bytes in every block, so that a copy which did nothing cannot pass."""
+        words = self.pages.view(torch.int64).view(-1)
+        self.rounds += 1
+        first = self.rounds << 40
+        torch.arange(first, first + len(words), out=words)
+
+    def round_trip_is_exact(self, sources: Ids, destinations: Ids) -> bool:
+        ours, theirs = (
+            torch.from_numpy(ids).to(self.pages.device) for ids in (sources, destinations)
+        )
+        return all(
+            torch.equal(layer.index_select(0, ours), layer.index_select(0, theirs))
+            for layer in self.pages.view(torch.int64)
+        )

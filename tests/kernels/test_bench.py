@@ -1,0 +1,92 @@
+import ctypes
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvferry import KVFerryError
+from kvferry.config.schema import BenchSettings, TransferBenchSettings
+from kvferry_kernels.bench import batched_dma, measure, methods, suite
+from kvferry_kernels.bench.workloads import Shape, Workload
+
+TINY = TransferBenchSettings("1MiB", ["2KiB", "64KiB"], models=False, repeats=1)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr(suite, "_LATENCY_ROUNDS", 1)
+    monkeypatch.setattr(measure, "_HOST_TIME_ROUNDS", 1)
+    monkeypatch.setattr(suite, "entry_points", lambda group: [])
+
+
+def workload():
+    return Workload.allocate(Shape("test", 3, 64, 5, scattered_slots=True), torch.device("cpu"))
+
+
+def test_it_runs_without_hydra_or_vllm_and_prints_one_document():
+    script = (
+        "import runpy, sys; sys.modules.update(hydra=None, omegaconf=None, vllm=None);"
+        "runpy.run_module('kvferry_kernels.bench', run_name='__main__')"
+    )
+    flags = ["--size=1MiB", "--page-sizes", "2KiB", "64KiB", "--no-models", "--repeats=1", "--json"]
+    document = json.loads(subprocess.check_output([sys.executable, "-c", script, *flags]))
+    ours = [row for row in document["results"] if row["method"] == "kvferry"]
+    assert [(row["page_bytes"], row["direction"]) for row in ours] == [
+        (page, direction) for page in (2048, 65536) for direction in ("store", "load")
+    ]
+    assert all(row["verified"] and row["share_of_limit"] > 0 for row in document["results"])
+    assert {"kvferry_staged", "kvferry_dma", "kvferry_kernel", "per_page"} < {
+        row["method"] for row in document["results"]
+    }
+    assert "vllm" in document["not_run"]
+    assert bool(document["matmul_slowdown"]) == bool(document["hardware"]["gpu"])
+
+
+def test_a_method_that_skips_a_round_fails_the_run(quick, monkeypatch):
+    def only_the_first_round(method, store):
+        method.calls = getattr(method, "calls", 0) + 1
+        if method.calls <= 2:
+            submit(method, store)
+
+    submit = methods.PerPage.submit
+    monkeypatch.setattr(methods.PerPage, "submit", only_the_first_round)
+    report = suite.run(BenchSettings(transfer=TINY))
+    assert report.failure == "These methods copied wrong bytes: per_page."
+    assert "2 KiB pages" in report.text
+
+
+def test_the_plot_is_written_and_a_bad_path_is_refused_first(quick, tmp_path):
+    pytest.importorskip("matplotlib")
+    with pytest.raises(KVFerryError, match="not in a folder that can be written"):
+        suite.run(BenchSettings(plot=str(tmp_path / "missing/plot.svg"), transfer=TINY))
+    suite.run(BenchSettings(plot=str(tmp_path / "plot.svg"), transfer=TINY))
+    assert "kvferry_staged" in (tmp_path / "plot.svg").read_text()
+
+
+def test_the_matmul_loop_runs_beside_transfers():
+    method = methods.KVFerry(workload())
+    method.workload.refill()
+    assert measure.matmul_slowdown(method, store=True, size=128, count=200) > -1
+    assert method.transfers.pool.memory.any()
+
+
+@pytest.mark.parametrize(("cuda", "num_arguments"), [("12.8", 9), ("13.0", 8)])
+def test_the_batched_dma_peer_describes_every_page(monkeypatch, cuda, num_arguments):
+    def copy_batch(*arguments):
+        assert len(arguments) == num_arguments
+        columns = [
+            (ctypes.c_size_t * arguments[3].value).from_address(a.value) for a in arguments[:3]
+        ]
+        for destination, source, size in zip(*columns, strict=True):
+            ctypes.memmove(destination, source, size)
+        return 0
+
+    library = SimpleNamespace(cudaMemcpyBatchAsync=copy_batch)
+    monkeypatch.setattr(batched_dma, "loaded_library", lambda: (library, "cuda"))
+    monkeypatch.setattr(batched_dma, "_BATCH", 4)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(cuda_stream=1))
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    assert measure.round_trips({"peer": batched_dma.BatchedDma(workload())}, 1)["peer"].exact
