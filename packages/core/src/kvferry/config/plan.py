@@ -1,0 +1,61 @@
+"""The settings of `kvferry plan`. Those that vLLM also has keep its names."""
+
+import re
+from dataclasses import dataclass, field
+
+from kvferry.config.schema import CommandSettings, HostSettings, check_at_least, check_choice
+from kvferry.config.sizes import parse_size
+from kvferry.errors import SettingError
+
+MODEL_DTYPES = ("bfloat16", "float16", "float32")
+CACHE_DTYPES = (
+    *MODEL_DTYPES,
+    *("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla"),
+    *("fp8_per_token_head", "int8_per_token_head", "nvfp4"),
+)
+_SPEED = re.compile(r"(?P<size>.*?)(?:(?P<bits>bit|(?<![a-z])b|(?<=[A-Z]i)b)|B)?(?:/s|ps)?")
+
+
+@dataclass
+class PlanSettings(CommandSettings):
+    model: str = ""
+    revision: str = "main"
+    host: HostSettings = field(default_factory=HostSettings)
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    dcp: int = 1
+    dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
+    mamba_ssm_cache_dtype: str = "auto"
+    block_size: int = 64
+    blocks_per_chunk: int = 1
+    max_model_len: int | None = None
+    max_num_batched_tokens: int = 8192
+    prefix_tokens: int | None = None
+    link_speed: str = "25GB/s"
+
+    @property
+    def link_bytes_per_second(self) -> float:
+        match = _SPEED.fullmatch(self.link_speed.strip())
+        try:
+            size = parse_size(match and match["size"], "link_speed")
+        except SettingError:
+            raise SettingError(
+                f"link_speed={self.link_speed} is not a speed. Write one such as 25GB/s or 100Gb/s."
+            ) from None
+        return size / 8 if match and match["bits"] else size
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model:
+            raise SettingError("Name the model, as model=NAME or model=FOLDER.")
+        check_choice("dtype", self.dtype, ("auto", *MODEL_DTYPES))
+        check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", *CACHE_DTYPES))
+        check_choice("mamba_ssm_cache_dtype", self.mamba_ssm_cache_dtype, ("auto", *MODEL_DTYPES))
+        for name, value in vars(self).items():
+            if isinstance(value, int):
+                check_at_least(name, value, 1)
+        if self.tp % self.dcp:
+            raise SettingError(f"dcp={self.dcp} must divide tp={self.tp}, whose ranks it uses.")
+        self.link_bytes_per_second  # noqa: B018  Refuses a bad speed before any download.

@@ -1,0 +1,146 @@
+"""Read a config's fields under any of their names. An error names the field."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvferry.errors import SettingError
+from kvferry.planning.families import FAMILIES, Family
+from kvferry.specs.cache import is_count
+
+_NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
+_SIZES = ("num_hidden_layers", "num_attention_heads", "hidden_size", "max_position_embeddings")
+_OTHER_NAMES = {
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
+    "num_attention_heads": ("n_head", "n_heads"),
+    "num_key_value_heads": ("num_kv_heads", "n_head_kv", "n_kv_heads", "multi_query_group_num"),
+    "hidden_size": ("n_embd", "n_embed", "d_model"),
+    "head_dim": ("attention_head_dim", "hidden_size_per_head", "kv_channels"),
+    "layer_types": ("layers_block_type",),
+    "dtype": ("torch_dtype",),
+    "rope_parameters": ("rope_scaling",),
+    "mamba_n_heads": ("mamba_num_heads", "num_heads"),
+    "mamba_d_head": ("mamba_head_dim",),
+    "mamba_d_state": ("ssm_state_size", "state_size"),
+    "mamba_n_groups": ("n_groups",),
+    "mamba_d_conv": ("conv_kernel",),
+    "mamba_expand": ("expand",),
+    "mamba_ssm_cache_dtype": ("mamba_ssm_dtype",),
+}
+# In a family that is not listed, these show a cache other than plain attention.
+_UNUSUAL = re.compile(
+    r"mamba|ssm_|state_size|conv_kernel|linear_(attn|conv|num|key)|kv_lora_rank|compress_r"
+    r"|block_(configs|types)|cross_attention|^swa_|_swa|hybrid|attn_(layer|type|config)|^index_"
+    r"|attention_(layers|types|other|window|chunk)|num_attention_groups|global_(head|key|attn)"
+    r"|use_cla$|total_ut_steps|sparse_attention|layer_group_size|mb_per_layer|window_size"
+    r"|full_attention_interval|sliding_window_(pattern|size|period)|interleaved_sliding"
+)
+
+
+@dataclass(frozen=True)
+class ModelFields:
+    """The fields of the language model, wherever in the config it sits."""
+
+    model: str
+    values: Mapping[str, Any]
+    outer: Mapping[str, Any]
+    """The whole config."""
+    path: str = ""
+    """From the whole config to `values`, such as `text_config.`."""
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], model: str) -> "ModelFields":
+        values, path = config, ""
+        for nest in _NESTS:
+            if isinstance(values.get(nest), dict):
+                values, path = values[nest], f"{path}{nest}."
+        # A nested config that does not name its type has the usual one of its parent.
+        if "model_type" not in values and f"{config.get('model_type')}_text" in FAMILIES:
+            values = {**values, "model_type": f"{config['model_type']}_text"}
+        fields = cls(model, values, config, path)
+        fields._check_is_sizable()
+        return fields
+
+    @property
+    def model_type(self) -> str:
+        return str(self.values.get("model_type", "(none)"))
+
+    @property
+    def is_known(self) -> bool:
+        return self.model_type in FAMILIES
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES.get(self.model_type, Family())
+
+    def with_values(self, changes: Mapping[str, Any]) -> "ModelFields":
+        return replace(self, values={**self.values, **changes})
+
+    def get(self, name: str) -> Any:
+        """None if the field is null, or is absent and its family has no default."""
+        spelling = self._spelling(name)
+        if spelling in self.values:
+            return self.values[spelling]
+        if self.path and self.family.sizes and name in _SIZES:
+            return self.family.sizes[_SIZES.index(name)]
+        return self.family.defaults.get(name)
+
+    def get_anywhere(self, name: str) -> Any:
+        """A field that may be set for the whole model, else for its language model."""
+        outer = self.outer.get(replace(self, values=self.outer)._spelling(name))
+        return outer or self.get(name)
+
+    def count(self, name: str, least: int = 1) -> int:
+        value = self.optional_count(name, least)
+        if value is None:
+            raise self.error(name, "is missing", "Add it to a copy of the config")
+        return value
+
+    def optional_count(self, name: str, least: int = 1) -> int | None:
+        value = self.get(name)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if value is not None and not is_count(value, least):
+            raise self.wrong(name, f"a whole number, at least {least}")
+        return None if value is None else int(value)
+
+    def optional_list(self, name: str) -> list[Any] | None:
+        value = self.get(name)
+        if value is not None and not isinstance(value, list):
+            raise self.wrong(name, "a list")
+        return value
+
+    def wrong(self, name: str, expected: str) -> SettingError:
+        shown = json.dumps(self.get(name))
+        shown = shown if len(shown) <= 40 else f"{shown[:37]}..."
+        return self.error(name, f"is {shown}", f"It must be {expected}")
+
+    def unsupported(self, name: str, problem: str) -> SettingError:
+        return self.error(name, problem, "An engine with kvferry logs what its pool holds at start")
+
+    def error(self, name: str, problem: str, fix: str) -> SettingError:
+        field = f"{self.path}{self._spelling(name)}"
+        return SettingError(f"Cannot size {self.model}: {field} {problem}. {fix}.")
+
+    def _spelling(self, name: str) -> str:
+        present = [key for key in (name, *_OTHER_NAMES.get(name, ())) if key in self.values]
+        return next((key for key in present if self.values[key] is not None), [*present, name][0])
+
+    def _check_is_sizable(self) -> None:
+        if self.outer.get("is_encoder_decoder"):
+            raise replace(self, path="").error(
+                "is_encoder_decoder", "is true", "vLLM offloads only decoder-only models"
+            )
+        no_cache = "A model that reads both ways keeps no KV cache"
+        if self.get("use_bidirectional_attention") in (True, "all"):
+            raise self.error("use_bidirectional_attention", "is set", no_cache)
+        if "bert" in self.model_type and not self.get("is_decoder"):
+            raise self.error("model_type", f"is {self.model_type}, an encoder", no_cache)
+        if self.is_known:
+            return
+        for name, value in self.values.items():
+            if value and _UNUSUAL.search(name):
+                problem = f"shapes the cache in a way that is not known for {self.model_type}"
+                raise self.unsupported(name, problem)
