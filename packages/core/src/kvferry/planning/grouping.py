@@ -1,0 +1,94 @@
+"""Sort layers into the cache groups that vLLM gives them, and those into pipeline stages."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import cast
+
+from kvferry.errors import SettingError
+from kvferry.planning.layers import Layers
+from kvferry.specs import (
+    AttentionSpec,
+    KVCacheGroupSpec,
+    KVCacheSpec,
+    MambaSpec,
+    UniformTypeKVCacheSpecs,
+)
+from kvferry.specs.cache import PaddedSpec, ceil_div
+
+Specs = dict[str, KVCacheSpec]
+"""By `LAYER.CACHE`, two numbers."""
+
+# Layer counts closer than this ratio make one group each; the smaller is padded on the device.
+_NEARLY_EQUAL = 1.5
+
+
+def cache_groups(layers: Layers) -> list[KVCacheGroupSpec]:
+    """All groups draw on one stock of device blocks, so they get about as many layers each."""
+    specs = {
+        f"{layer}.{number}": spec
+        for layer, caches in enumerate(layers)
+        for number, spec in enumerate(caches)
+    }
+    if UniformTypeKVCacheSpecs.is_uniform_type(specs):
+        return [_group(specs, specs)]
+    specs = _with_equal_pages(_with_room_for_states(specs))
+    alike: dict[Hashable, list[str]] = {}
+    for name, spec in specs.items():
+        alike.setdefault((spec.kind, spec.block_size), []).append(name)
+    counts = [len(names) for names in alike.values()]
+    size = max(counts) if max(counts) < min(counts) * _NEARLY_EQUAL else min(counts)
+    groups = []
+    for names in alike.values():
+        # Dealt out in turn, so that every pipeline stage has a share of every group.
+        hands = ceil_div(len(names), size)
+        groups += [_group(names[first::hands], specs) for first in range(hands)]
+    return groups
+
+
+def split_into_stages(
+    groups: list[KVCacheGroupSpec], num_layers: int, pp: int
+) -> list[list[KVCacheGroupSpec]]:
+    """Each stage's part of every group."""
+    if pp > num_layers:
+        raise SettingError(f"pp={pp} is more than the model's {num_layers} layers. Lower pp.")
+    each, spare = divmod(num_layers, pp)
+    # Spare layers go to the stages before the last, which also has the output head.
+    counts = [each + (pp - 1 - spare <= stage < pp - 1) for stage in range(pp)]
+    return [
+        [_within(group, range(*bounds)) for group in groups]
+        for bounds in pairwise(accumulate(counts, initial=0))
+    ]
+
+
+def _within(group: KVCacheGroupSpec, layers: range) -> KVCacheGroupSpec:
+    names = [name for name in group.layer_names if int(name.partition(".")[0]) in layers]
+    return replace(group, layer_names=names)
+
+
+def _group(names: Iterable[str], specs: Specs) -> KVCacheGroupSpec:
+    own = {name: specs[name] for name in names}
+    return KVCacheGroupSpec(list(own), cast(KVCacheSpec, UniformTypeKVCacheSpecs.from_specs(own)))
+
+
+def _with_room_for_states(specs: Specs) -> Specs:
+    """Beside recurrent layers, blocks grow until an attention page is as large as a state."""
+    states = [spec for spec in specs.values() if isinstance(spec, MambaSpec)]
+    if not states:
+        return specs
+    page = max(spec.page_size_bytes for spec in specs.values() if isinstance(spec, AttentionSpec))
+    block_size = states[0].block_size * ceil_div(states[0].page_size_bytes, page)
+    return {name: spec.copy_with_new_block_size(block_size) for name, spec in specs.items()}
+
+
+def _with_equal_pages(specs: Specs) -> Specs:
+    """A smaller page takes more tokens if that makes it exactly the largest, else padding."""
+    largest = max(spec.page_size_bytes for spec in specs.values())
+
+    def widened(spec: KVCacheSpec) -> KVCacheSpec:
+        times, rest = divmod(largest, spec.page_size_bytes)
+        if rest or isinstance(spec, MambaSpec):
+            return replace(cast(PaddedSpec, spec), page_size_padded=largest)
+        return spec.copy_with_new_block_size(spec.block_size * times)
+
+    return {name: widened(spec) for name, spec in specs.items()}

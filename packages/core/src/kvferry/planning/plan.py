@@ -1,0 +1,138 @@
+"""What a host budget holds of one model. The pool is cut as an engine cuts it."""
+
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import dataclass
+from math import lcm
+
+from kvferry.config.plan import PlanSettings
+from kvferry.errors import SettingError
+from kvferry.planning.dtypes import cache_dtype
+from kvferry.planning.fields import ModelFields
+from kvferry.planning.grouping import cache_groups, split_into_stages
+from kvferry.planning.layers import bytes_per_token, model_layers, one_copy
+from kvferry.planning.length import declared_length
+from kvferry.specs import EngineLimits, KVCacheGroupSpec, MambaSpec, MLAAttentionSpec
+from kvferry.specs.cache import ceil_div
+from kvferry.specs.offloading import CPUOffloadingSpec, OffloadingConfig
+
+_LENGTH_IF_UNDECLARED = 2048
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """The chunks of each group that resume a prefix."""
+
+    tokens: int
+    chunks: list[int]
+
+
+class Plan:
+    def __init__(self, fields: ModelFields, settings: PlanSettings) -> None:
+        self.fields, self.settings = fields, settings
+        self.cache_dtype = cache_dtype(fields, settings)
+        whole = one_copy(fields, settings)
+        self.kv_bytes_per_token = bytes_per_token(whole)
+        specs = [spec for caches in whole for spec in caches]
+        self.state_bytes = sum(s.page_size_bytes for s in specs if isinstance(s, MambaSpec))
+        self.declared_length = None if settings.max_model_len else declared_length(fields)
+        self.max_model_len = settings.max_model_len or self.declared_length or _LENGTH_IF_UNDECLARED
+
+        self.groups = cache_groups(model_layers(fields, settings))
+        self._stages = split_into_stages(self.groups, len(whole), settings.pp)
+        self.replicated = (
+            settings.tp > 1
+            and settings.pp == settings.dcp == 1
+            and all(isinstance(spec, MLAAttentionSpec) for spec in specs)
+        )
+        copies = 1 if self.replicated else settings.tp
+        by_rank = [[group.block_bytes for group in stage] for stage in self._stages] * copies
+        self.block_bytes = [sum(sizes) for sizes in zip(*by_rank, strict=True)]
+        """By group, in the pool."""
+        self.pool = CPUOffloadingSpec(
+            OffloadingConfig(
+                block_bytes=by_rank,
+                host_bytes=settings.host.bytes,
+                blocks_per_chunk=settings.blocks_per_chunk,
+            )
+        ).shape
+
+    def block_tokens(self, group: KVCacheGroupSpec) -> int:
+        """Context-parallel ranks each hold a page of one block."""
+        return group.kv_cache_spec.block_size * self.settings.dcp
+
+    def peak_bytes(self, group: KVCacheGroupSpec) -> int:
+        """What one request of the greatest length takes on all GPUs together."""
+        return group.max_memory_usage_bytes(self._limits) * self.settings.tp
+
+    @property
+    def peak_bytes_per_gpu(self) -> int:
+        return max(
+            sum(group.max_memory_usage_bytes(self._limits) for group in stage)
+            for stage in self._stages
+        )
+
+    @property
+    def tokens_held(self) -> int:
+        """If every group stores every position."""
+        rows_per_token = sum(
+            1 / (slots * self._chunk_tokens(group))
+            for slots, group in zip(self.pool.slots_per_row, self.groups, strict=True)
+        )
+        return round(self.pool.num_rows / rows_per_token)
+
+    def prefix(self, tokens: int, setting: str) -> Prefix:
+        """Only whole chunks are stored, and a prefix resumes where those of all groups end."""
+        step = self.resume_step
+        if tokens < step:
+            raise SettingError(
+                f"{setting}={tokens} is less than one chunk of {step} tokens, so nothing would be "
+                f"offloaded. Raise {setting}, or lower block_size or blocks_per_chunk."
+            )
+        tokens -= tokens % step
+        chunks, per_chunk = [], self.settings.blocks_per_chunk
+        for group in self.groups:
+            blocks = group.kv_cache_spec.blocks_to_resume(tokens // self.settings.dcp)
+            chunks.append(ceil_div(len(blocks), per_chunk))
+        return Prefix(tokens, chunks)
+
+    @property
+    def resume_step(self) -> int:
+        return lcm(*map(self._chunk_tokens, self.groups))
+
+    def pool_bytes(self, prefix: Prefix) -> int:
+        return _bytes(prefix, self.block_bytes) * self.settings.blocks_per_chunk
+
+    def count_held(self, prefix: Prefix) -> int:
+        """How many different prefixes of this length the pool holds at once."""
+        # Groups with equal slots share rows.
+        chunks: Counter[tuple[object, int]] = Counter()
+        slots = zip(zip(*self.pool.slot_bytes, strict=True), self.pool.slots_per_row, strict=True)
+        for slot, count in zip(slots, prefix.chunks, strict=True):
+            chunks[slot] += count
+
+        def rows(prefixes: int) -> int:
+            return sum(ceil_div(prefixes * n, per_row) for (_, per_row), n in chunks.items())
+
+        most = self.pool.num_rows * self.pool.ids_per_row
+        return bisect_right(range(1, most + 1), self.pool.num_rows, key=rows)
+
+    def load_bytes_per_gpu(self, prefix: Prefix) -> int:
+        """For the GPU that loads most. Each loads its own pages, even from a shared copy."""
+        by_stage = ([group.block_bytes for group in stage] for stage in self._stages)
+        return max(_bytes(prefix, sizes) for sizes in by_stage) * self.settings.blocks_per_chunk
+
+    @property
+    def _limits(self) -> EngineLimits:
+        return EngineLimits(
+            max_model_len=self.max_model_len,
+            max_num_batched_tokens=self.settings.max_num_batched_tokens,
+            decode_context_parallel_size=self.settings.dcp,
+        )
+
+    def _chunk_tokens(self, group: KVCacheGroupSpec) -> int:
+        return self.block_tokens(group) * self.settings.blocks_per_chunk
+
+
+def _bytes(prefix: Prefix, sizes: list[int]) -> int:
+    return sum(count * size for count, size in zip(prefix.chunks, sizes, strict=True))
