@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from kvferry.specs.dtypes import DTYPE_BYTES
-from kvferry.specs.layouts import PageShape
+from kvferry.errors import LayoutError
+from kvferry.specs import AttentionSpec, KVCacheSpec
+from kvferry.specs.cache import OpaqueSpec
 from kvferry_kernels.blocks import Blocks, Layer
 from kvferry_kernels.detect import detect_layer, opaque_layer
 from kvferry_vllm import vllm_api as vllm
@@ -28,54 +29,50 @@ def describe_opaque(caches: vllm.CanonicalKVCaches) -> list[Blocks]:
 
 def describe_typed(
     tensors: Mapping[str, torch.Tensor],
-    group_specs: Sequence[Mapping[str, vllm.KVCacheSpec]],
+    group_specs: Sequence[Mapping[str, KVCacheSpec]],
     num_blocks: int,
     modules: Mapping[str, Any],
 ) -> list[Blocks]:
-    """`tensors`, each group's specs and the model's `modules` are by layer name."""
+    """`tensors`, each group's specs and the model's `modules` are by layer name.
+
+    Each page has exactly the bytes that its spec gives, so the specs are what sizes the pool.
+    """
     groups = []
     for specs in group_specs:
         # Layers that share one cache are copied once.
-        layers = {
-            tensors[name].data_ptr(): _describe(tensors[name], spec, num_blocks, modules.get(name))
-            for name, spec in specs.items()
-        }
+        layers = {}
+        for name, spec in specs.items():
+            tensor = _checked_tensor(tensors.get(name), name, spec, num_blocks)
+            layers[tensor.data_ptr()] = _describe(tensor, spec, num_blocks, modules.get(name))
         groups.append(Blocks(tuple(layers.values()), num_blocks))
     return groups
 
 
-def layer_specs(group: Any) -> dict[str, vllm.KVCacheSpec]:
-    """A cache group's specs by layer name."""
-    if hasattr(group, "kv_cache_specs"):
-        return dict(group.kv_cache_specs)
-    # vLLM 0.34 gives a group one spec, which may wrap those of its layers.
-    wrapped = getattr(group.kv_cache_spec, "kv_cache_specs", {})
-    return {name: wrapped.get(name, group.kv_cache_spec) for name in group.layer_names}
-
-
-def _describe(tensor: torch.Tensor, spec: vllm.KVCacheSpec, num_blocks: int, module: Any) -> Layer:
-    backend = _backend(module, spec)
-    dtype = str(getattr(spec, "dtype", None)).removeprefix("torch.")
-    kernel_blocks = len(tensor) // num_blocks
-    if (
-        not isinstance(spec, vllm.AttentionSpec)
-        or spec.tokens_per_state != 1
-        or dtype not in DTYPE_BYTES
-        or tensor.dim() != 4
-    ):
-        return opaque_layer(tensor, num_blocks, backend)
-    shape = PageShape(
-        block_size=spec.block_size,
-        num_kv_heads=spec.num_kv_heads,
-        head_size=spec.head_size,
-        head_size_v=spec.head_size_v,
-        dtype=dtype,
-        kernel_block_size=spec.block_size // kernel_blocks,
+def _checked_tensor(tensor: object, name: str, spec: KVCacheSpec, num_blocks: int) -> torch.Tensor:
+    page = spec.unpadded_page_size_bytes
+    if not isinstance(tensor, torch.Tensor):
+        found = "no tensor of its own"
+    elif tensor.nbytes != num_blocks * page or len(tensor) % num_blocks:
+        found = f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}"
+    else:
+        return tensor
+    kind = spec.name if isinstance(spec, OpaqueSpec) else type(spec).__name__
+    raise LayoutError(
+        f"kvferry cannot offload {name}: its {kind} describes {num_blocks} blocks of {page} "
+        f"bytes, but it has {found}. Try another attention backend, or serve without kvferry."
     )
+
+
+def _describe(tensor: torch.Tensor, spec: KVCacheSpec, num_blocks: int, module: Any) -> Layer:
+    backend = _backend(module, spec)
+    if not isinstance(spec, AttentionSpec) or tensor.dim() != 4:
+        return opaque_layer(tensor, num_blocks, backend)
+    kernel_blocks = len(tensor) // num_blocks
+    shape = spec.page_shape(kernel_block_size=spec.block_size // kernel_blocks)
     return detect_layer(tensor, shape, num_blocks, backend)
 
 
-def _backend(module: Any, spec: vllm.KVCacheSpec) -> str:
+def _backend(module: Any, spec: KVCacheSpec) -> str:
     """The name under which core knows this layer's backend, or its layout."""
     if not hasattr(module, "get_attn_backend"):
         return "an unknown backend"

@@ -8,8 +8,9 @@ import torch
 
 from kvferry.specs.offloading import BlockBytes
 from kvferry_vllm import vllm_api as vllm
-from kvferry_vllm.caches import describe_typed, layer_specs
+from kvferry_vllm.caches import describe_typed
 from kvferry_vllm.spec import KVFerrySpec
+from kvferry_vllm.translate import layer_specs
 from kvferry_vllm.worker import WorkerBridge
 
 
