@@ -9,12 +9,11 @@ from kvferry import CPUOffloadingSpec, KVFerryError, LookupResult, OffloadingMan
 from kvferry.specs.offloading import BlockBytes
 from kvferry_vllm import vllm_api as vllm
 from kvferry_vllm.chains import Chain, Group
+from kvferry_vllm.recorder import TraceRecorder
 
-_RESULTS = {
-    LookupResult.MISS: vllm.LookupResult.MISS,
-    LookupResult.HIT: vllm.LookupResult.HIT,
-    LookupResult.PENDING: vllm.LookupResult.HIT_PENDING,
-}
+# Reading or hashing an enum's member costs more than the rest of a lookup.
+_OUR_HIT, _OUR_MISS = LookupResult.HIT, LookupResult.MISS
+_HIT, _MISS = vllm.LookupResult.HIT, vllm.LookupResult.MISS
 
 
 class SlotSpec(vllm.LoadStoreSpec):
@@ -26,11 +25,18 @@ class SlotSpec(vllm.LoadStoreSpec):
 
 class ManagerBridge(vllm.OffloadingManager):
     def __init__(
-        self, groups: Mapping[int, Group], make_spec: Callable[[BlockBytes], CPUOffloadingSpec]
+        self,
+        groups: Mapping[int, Group],
+        make_spec: Callable[[BlockBytes], CPUOffloadingSpec],
+        make_recorder: Callable[[], TraceRecorder | None] = lambda: None,
     ) -> None:
         """`groups` is by vLLM's group id."""
-        self._groups, self._make_spec = groups, make_spec
+        self._groups, self._make_spec, self._make_recorder = groups, make_spec, make_recorder
         self._core: OffloadingManager | None = None
+        self._recorder: TraceRecorder | None = None
+        self._unrecorded: dict[int, vllm.ReqContext] = {}
+        self._looking: vllm.ReqContext | None = None
+        self._looked_at = Request()
 
     @property
     def core(self) -> OffloadingManager:
@@ -43,14 +49,22 @@ class ManagerBridge(vllm.OffloadingManager):
         # They say it again when the engine wakes from sleep, with the same pool.
         if self._core is None:
             self._core = self._make_spec(block_bytes).get_manager()
+            self._look_up = self._core.lookup
+            self._recorder = self._make_recorder()
 
     def on_new_request(self, req_context: vllm.ReqContext) -> vllm.RequestOffloadingContext:
         return vllm.RequestOffloadingContext()
 
     def lookup(self, key: vllm.OffloadKey, req_context: vllm.ReqContext) -> vllm.LookupResult:
-        if not req_context.load_tier_filter.allows(vllm.Medium.CPU, vllm.Locality.LOCAL):
-            return vllm.LookupResult.MISS
-        return _RESULTS[self.core.lookup(key, self._request(req_context))]
+        # Lookups come in runs for one request, so the checks are made once for each run.
+        if req_context is not self._looking or key not in self._looked_at.positions:
+            if not req_context.load_tier_filter.allows(vllm.Medium.CPU, vllm.Locality.LOCAL):
+                return _MISS
+            self._looking, self._looked_at = req_context, self._request(req_context, key)
+        found = self._look_up(key, self._looked_at)
+        if found is _OUR_HIT:
+            return _HIT
+        return _MISS if found is _OUR_MISS else vllm.LookupResult.HIT_PENDING
 
     def get_load_source(
         self, key: vllm.OffloadKey, req_context: vllm.ReqContext
@@ -96,6 +110,7 @@ class ManagerBridge(vllm.OffloadingManager):
     def on_request_finished(self, req_context: vllm.ReqContext) -> None:
         # Its blocks stay in the engine's own cache from now on, and the next turn follows soon.
         self.core.touch(self._request(req_context))
+        self._record(req_context)
 
     def take_events(self) -> Iterable[vllm.OffloadingEvent]:
         return [
@@ -110,15 +125,32 @@ class ManagerBridge(vllm.OffloadingManager):
 
     def reset_cache(self) -> None:
         self.core.reset()
+        if self._recorder:
+            self._recorder.forget()
 
-    def _request(self, context: vllm.ReqContext) -> Request:
+    def shutdown(self) -> None:
+        if self._recorder:
+            # vLLM reports a finished request one step later, and the last has no such step.
+            for context in list(self._unrecorded.values()):
+                self._record(context)
+            self._recorder.close()
+
+    def _request(self, context: vllm.ReqContext, lookup: vllm.OffloadKey | None = None) -> Request:
         chain = context.get_state(Chain)
-        if chain is None:
-            # vLLM has no keys yet when it announces a request, so its first call is the access.
-            chain = Chain(context, self._groups)
-            context.set_state(chain)
+        if chain is not None:
             chain.catch_up()
-            self.core.touch(chain.request)
-        else:
-            chain.catch_up()
+            return chain.request
+        # vLLM has no keys yet when it announces a request, so its first call is the access.
+        chain = Chain(context, self._groups)
+        context.set_state(chain)
+        chain.catch_up()
+        chain.note_first_lookup(lookup)
+        self.core.touch(chain.request)
+        if self._recorder:
+            self._unrecorded[id(context)] = context
         return chain.request
+
+    def _record(self, context: vllm.ReqContext) -> None:
+        chain = context.get_state(Chain)
+        if self._unrecorded.pop(id(context), None) and self._recorder and chain:
+            self._recorder.add(chain.served(context))

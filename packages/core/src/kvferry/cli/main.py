@@ -11,6 +11,8 @@ from typing import NamedTuple
 from kvferry.cli.plugins import INSTALL_ALL, load_plugin
 from kvferry.cli.report import Report
 from kvferry.config import schema
+from kvferry.config.plan import PlanSettings
+from kvferry.config.replay import ReplaySettings
 from kvferry.errors import KVFerryError, SettingError, suggest
 
 
@@ -25,6 +27,8 @@ COMMANDS = {
     "demo": Command("restore a prefix in a real vLLM engine", schema.DemoSettings, "kvferry-vllm"),
     "serve": Command("run vllm serve with kvferry", schema.ServeSettings, "kvferry-vllm", True),
     "config": Command("check settings; print vLLM's JSON", schema.ConfigSettings, "kvferry-core"),
+    "plan": Command("say what a memory budget holds", PlanSettings, "kvferry-core"),
+    "replay": Command("say what a cache would hit on a trace", ReplaySettings, "kvferry-core"),
     "bench": Command("measure kvferry beside its peers", schema.BenchSettings, "kvferry-core"),
 }
 

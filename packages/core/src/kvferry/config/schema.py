@@ -10,7 +10,7 @@ from kvferry.managers.policies import DEFAULT_POLICY, POLICIES
 
 STRATEGIES = ("auto", "staged", "dma", "kernel", "torch")
 # The package that has each benchmark.
-SUITES = {"transfer": "kvferry-kernels"}
+SUITES = {"transfer": "kvferry-kernels", "scheduler": "kvferry-vllm"}
 
 
 def check_choice(setting: str, value: str, choices: Collection[str]) -> None:
@@ -69,6 +69,21 @@ class TransferSettings:
 
 
 @dataclass
+class RecordSettings:
+    path: str | None = None
+    max_size: str = "1GiB"
+
+    @property
+    def max_bytes(self) -> int:
+        return parse_size(self.max_size, "record.max_size")
+
+    def __post_init__(self) -> None:
+        parse_size(self.max_size, "record.max_size")
+        if self.path is not None and self.path.endswith(".gz"):
+            raise SettingError(f"record.path={self.path} would be plain text. Leave out .gz.")
+
+
+@dataclass
 class VllmSettings:
     allow_untested_version: bool = False
 
@@ -81,6 +96,7 @@ class OffloadSettings:
     policy: PolicySettings = field(default_factory=PolicySettings)
     tiers: TiersSettings = field(default_factory=TiersSettings)
     transfer: TransferSettings = field(default_factory=TransferSettings)
+    record: RecordSettings = field(default_factory=RecordSettings)
     vllm: VllmSettings = field(default_factory=VllmSettings)
 
 
@@ -147,10 +163,21 @@ class TransferBenchSettings:
 
 
 @dataclass
+class SchedulerBenchSettings:
+    blocks: list[int] = field(default_factory=lambda: [10_000, 100_000, 1_000_000])
+    chain_blocks: int = 64
+
+    def __post_init__(self) -> None:
+        check_at_least("scheduler.chain_blocks", self.chain_blocks, 1)
+        check_at_least("scheduler.blocks", min(self.blocks, default=0), 4 * self.chain_blocks)
+
+
+@dataclass
 class BenchSettings(CommandSettings):
     suite: str = "transfer"
     plot: str | None = None
     transfer: TransferBenchSettings = field(default_factory=TransferBenchSettings)
+    scheduler: SchedulerBenchSettings = field(default_factory=SchedulerBenchSettings)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,14 +2,17 @@
 
 import time
 from array import array
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from kvferry.backends.cpu import CPUBackend
 from kvferry.managers.policies import DEFAULT_POLICY, find_policy
+from kvferry.managers.policies.base import Parts
 from kvferry.managers.request import Request
+from kvferry.managers.resuming import resume_points
 from kvferry.managers.segments import HOLE, Key, Match, Segment, SegmentIndex
 
 
@@ -18,6 +21,10 @@ class LookupResult(Enum):
     HIT = auto()
     PENDING = auto()
     """The chunk is being stored. It is no hit yet."""
+
+
+# Reading a member from its class costs more than the rest of a lookup.
+_MISS, _HIT, _PENDING = LookupResult
 
 
 class StorePlan(NamedTuple):
@@ -74,13 +81,12 @@ class OffloadingManager:
         slots = request.slots if request.version is self._version else self._view(request)
         slot = slots[request.positions[key]]
         if slot == HOLE:
-            return LookupResult.MISS
-        return LookupResult.PENDING if slot in self._filling else LookupResult.HIT
+            return _MISS
+        return _PENDING if slot in self._filling else _HIT
 
     def touch(self, request: Request) -> None:
         """Count the request as a use of its cached chunks, whether or not it loads them."""
-        self._view(request)
-        self._claim(request)
+        self._claim(request, self._divide(request))
 
     def prepare_load(self, keys: Iterable[Key], request: Request) -> list[int]:
         """Pin chunks that are hits, and return their slots."""
@@ -103,30 +109,37 @@ class OffloadingManager:
     ) -> StorePlan | None:
         """Give slots to the keys that are not cached, evicting chunks of other requests.
 
-        Without room for all, it changes nothing and returns None. With `partial`, a chain
-        that is too long for the whole pool stores the head that fits.
+        Without room for all, it changes nothing and returns None. With `partial`, it stores
+        only the head that fits in the whole pool, and that the policy values above what it
+        would displace.
         """
         view = self._view(request)
         offered = dict.fromkeys(map(request.positions.__getitem__, keys))
         absent = [position for position in offered if view[position] == HOLE]
         # In chain order: when only some get a slot, the head is the part that can hit.
         wanted = sorted(absent)
+        if partial and request.refused_from is not None:
+            del wanted[bisect_left(wanted, request.refused_from) :]
         groups = list(map(request.groups.__getitem__, wanted))
         count = self._count_storable(groups, request, partial)
         if count is None:
             return None
-        evicted = self._make_room(groups[:count], request)
-        slots = self.backend.allocate(groups[: self.backend.count_fitting(groups[:count])])
+        parts = self._divide(request)
+        evicted = self._make_room(wanted, groups[:count], request, parts, partial)
+        fitting = self.backend.count_fitting(groups[:count])
+        if fitting < count:
+            request.refused_from = wanted[fitting]
+        if fitting < len(wanted) and request.reaches:
+            fitting = _count_resumable(request, wanted[:fitting])
+        slots = self.backend.allocate(groups[:fitting])
         for position, slot in zip(wanted, slots, strict=False):
             view[position] = slot
         self._filling.update(slots)
-        self._claim(request, wanted[len(slots) - 1] + 1 if slots else 0)
-        admitted = [position for position in absent if view[position] != HOLE]
-        return StorePlan(
-            list(map(request.keys.__getitem__, admitted)),
-            list(map(view.__getitem__, admitted)),
-            evicted,
-        )
+        self._claim(request, parts, wanted[fitting - 1] + 1 if slots else 0)
+        if wanted[:fitting] != absent:
+            absent = [position for position in absent if view[position] != HOLE]
+            slots = list(map(view.__getitem__, absent))
+        return StorePlan(list(map(request.keys.__getitem__, absent)), slots, evicted)
 
     def complete_store(self, keys: Iterable[Key], request: Request, success: bool = True) -> None:
         """Make the chunks hits, or free their slots if the copy failed."""
@@ -140,7 +153,7 @@ class OffloadingManager:
             return
         for key in keys:
             request.slots[request.positions[key]] = HOLE
-        self._claim(request)
+        self._claim(request, self._divide(request))
         self.backend.free(slots)
 
     def take_events(self) -> list[OffloadingEvent]:
@@ -175,23 +188,39 @@ class OffloadingManager:
         kept = own.union(self._readers, self._filling)
         return count if self.backend.count_fitting(groups, kept) >= count else None
 
-    def _make_room(self, groups: list[int], request: Request) -> list[Key]:
+    def _divide(self, request: Request) -> Parts:
+        self._view(request)
+        return self._policy.divide(request, request.matches, self._clock())
+
+    def _make_room(
+        self, wanted: list[int], groups: list[int], request: Request, parts: Parts, partial: bool
+    ) -> list[Key]:
         """Evict until these chunks fit, or the policy offers no more. Returns the evicted keys."""
+        evicted: list[Key] = []
+        for end, rank in parts:
+            head = groups[: bisect_left(wanted, end)]
+            if not self.backend.shortfall(head):
+                continue
+            evicted += self._evict(head, request, rank if partial else None)
+            if self.backend.shortfall(head):
+                break
+        self._announce(evicted, removed=True)
+        return evicted
+
+    def _evict(self, groups: list[int], request: Request, newcomer: Any) -> list[Key]:
         shortfall = self.backend.shortfall(groups)
-        if not shortfall:
-            return []
         shared = {segment: end - start for segment, start, end in request.matches}
         pinned = self._filling.union(self._readers)
         evicted: list[Key] = []
-        losses: Counter[Segment] = Counter()
-        for segment, most in self._policy.victims(request, self._clock()):
-            while shortfall and most and segment.size:
+        losses: dict[Segment, int] = {}
+        for segment, most in self._policy.victims(newcomer):
+            while shortfall and most > 0 and segment.size:
                 tail = segment.cut_tail(min(most, shortfall), shared.get(segment, 0), pinned)
                 if not tail.size:
                     break
                 keys, slots = tail.chunks()
                 evicted += keys
-                losses[segment] += tail.size
+                losses[segment] = losses.get(segment, 0) + tail.size
                 most -= tail.size
                 self.backend.free(slots)
                 self._policy.evicted(tail)
@@ -204,21 +233,20 @@ class OffloadingManager:
                 self._index.remove(segment)
         request.matches = [match for match in request.matches if match.segment.size]
         request.version = self._version = object()
-        self._announce(evicted, removed=True)
         return evicted
 
-    def _claim(self, request: Request, stored_end: int = 0) -> None:
+    def _claim(self, request: Request, parts: Parts, stored_end: int = 0) -> None:
         """Move the request's chunks, as its view has them, into new segments of its own."""
         matches, keys, slots = request.matches, request.keys, request.slots
-        parts = self._policy.divide(request, matches, self._clock())
         extent = max(stored_end, matches[-1].end if matches else 0)
         if not extent:
             return
         for match in matches:
             self._policy.shrink(match.segment, self._index.drop_head(match))
+        points = _resume_points(request, slots)
         claimed = []
         for start, end, rank in _bounds(parts, request.chain_length, extent):
-            segment = Segment(keys[start:end], slots[start:end], rank)
+            segment = Segment(tuple(keys[start:end]), slots[start:end], rank, start, points)
             if segment.size:
                 claimed.append(Match(segment, start, end))
         for segment, _, _ in reversed(claimed):
@@ -228,9 +256,22 @@ class OffloadingManager:
         request.version = self._version = object()
 
 
-def _bounds(
-    parts: Iterable[tuple[int, Any]], chain_length: int, extent: int
-) -> Iterator[tuple[int, int, Any]]:
+def _resume_points(request: Request, slots: "array[int]") -> Sequence[int] | None:
+    if request.reaches is None:
+        return None
+    return resume_points(request.reaches, request.groups, slots[: request.chain_length])
+
+
+def _count_resumable(request: Request, positions: list[int]) -> int:
+    """How many of these positions lie before the last resume point that storing them gives."""
+    slots = request.slots[:]
+    for position in positions:
+        slots[position] = 0
+    points = _resume_points(request, slots[: positions[-1] + 1 if positions else 0])
+    return bisect_left(positions, points[-1]) if points else 0
+
+
+def _bounds(parts: Parts, chain_length: int, extent: int) -> Iterator[tuple[int, int, Any]]:
     """The policy's parts up to `extent`, with each loose key split off: no chain leads to it."""
     start = 0
     for part_end, rank in parts:

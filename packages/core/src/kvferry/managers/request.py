@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Any
 
+from kvferry.managers.resuming import GroupReach
 from kvferry.managers.segments import Key, Match
 
 
@@ -12,26 +13,40 @@ class Request:
     """The keys of a prompt's chunks, ordered by the token at which each ends, then by group.
 
     Each key must stand for its whole prefix, as a chained hash does. `groups` gives each
-    key's cache group, and defaults to group 0.
+    key's cache group, and defaults to group 0. With `reaches`, one for each group, chunks that
+    can only hit together are kept or dropped together.
     """
 
     __slots__ = (
         "chain_length",
         "groups",
         "keys",
+        "keys_on_device",
         "matches",
         "policy_state",
         "positions",
+        "reaches",
+        "refused_from",
         "slots",
         "version",
     )
 
-    def __init__(self, keys: Iterable[Key] = (), groups: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        keys: Iterable[Key] = (),
+        groups: Sequence[int] | None = None,
+        reaches: Sequence[GroupReach] | None = None,
+    ) -> None:
         # The chain, and after it the loose keys.
         self.keys: list[Key] = []
         self.groups: list[int] = []
         self.positions: dict[Key, int] = {}
         self.chain_length = 0
+        self.reaches = reaches
+        # How many leading keys the engine's own cache had when the request came.
+        self.keys_on_device = 0
+        # The first position that the policy refused. No later one could hit without it.
+        self.refused_from: int | None = None
         # What the manager found for these keys, good while `version` is the manager's.
         self.matches: list[Match] = []
         self.slots = array("i")

@@ -6,7 +6,8 @@ first key. The index holds only first keys: one entry per request, not per chunk
 """
 
 from array import array
-from collections.abc import Container, Hashable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Hashable, Iterator, Sequence, Set
 from itertools import compress, count
 from operator import ne
 from typing import Any, NamedTuple
@@ -20,40 +21,62 @@ HOLE = -1
 class Segment:
     """Consecutive keys of one chain, each with its slot or a hole."""
 
-    __slots__ = ("keys", "rank", "size", "slots")
+    __slots__ = ("keys", "rank", "resume_points", "size", "slots", "start")
 
-    def __init__(self, keys: list[Key], slots: "array[int]", rank: Any = None) -> None:
+    def __init__(
+        self,
+        keys: tuple[Key, ...],
+        slots: "array[int]",
+        rank: Any = None,
+        start: int = 0,
+        resume_points: Sequence[int] | None = None,
+    ) -> None:
+        # The garbage collector stops visiting a tuple of bytes, but walks a list every time.
         self.keys = keys
         self.slots = slots
         self.size = len(slots) - slots.count(HOLE)
         self.rank = rank  # Belongs to the policy.
+        # Positions in the chain. None means that it resumes anywhere.
+        self.start, self.resume_points = start, resume_points
 
-    def chunks(self) -> tuple[list[Key], list[int]]:
+    def chunks(self) -> tuple[Sequence[Key], Sequence[int]]:
         """The keys that have a slot, and those slots."""
         if self.size == len(self.keys):
-            return self.keys, self.slots.tolist()
+            return self.keys, self.slots
         present = [slot != HOLE for slot in self.slots]
         return list(compress(self.keys, present)), list(compress(self.slots, present))
 
-    def cut_tail(self, most: int, floor: int, pinned: Container[int]) -> "Segment":
-        """Move up to `most` unpinned chunks, from the end down to `floor`, to a new segment."""
-        slots, start, skipped = self.slots, len(self.slots), []
-        while start > floor and most:
-            start -= 1
-            if slots[start] in pinned:
-                skipped.append(start)
-            elif slots[start] != HOLE:
-                most -= 1
-        cut = slots[start:]
+    def cut_tail(self, count: int, floor: int, pinned: Set[int]) -> "Segment":
+        """Move `count` unpinned chunks, from the end down to `floor`, to a new segment.
+
+        Chunks that can no longer hit without those go with them.
+        """
+        slots, start = self.slots, self._find_cut(count, floor, pinned)
+        cut, end = slots[start:], start
         slots[start:] = array("i", [HOLE]) * len(cut)
-        for position in skipped:
-            slots[position], cut[position - start] = cut[position - start], HOLE
+        if pinned and not pinned.isdisjoint(cut):
+            for offset in compress(range(len(cut)), map(pinned.__contains__, cut)):
+                slots[start + offset], cut[offset] = cut[offset], HOLE
+                end = start + offset + 1
         tail = Segment(self.keys[start:], cut, self.rank)
         # The first key stays, even as a hole: the index knows the segment by it.
-        end = skipped[0] + 1 if skipped else max(start, 1)
-        del self.keys[end:], slots[end:]
+        self.keys = self.keys[: max(end, 1)]
+        del slots[len(self.keys) :]
         self.size -= tail.size
         return tail
+
+    def _find_cut(self, count: int, floor: int, pinned: Set[int]) -> int:
+        slots, start = self.slots, len(self.slots)
+        if self.size == start and (not pinned or pinned.isdisjoint(slots[-count:])):
+            start = max(floor, start - count)
+        else:
+            while start > floor and count:
+                start -= 1
+                count -= slots[start] != HOLE and slots[start] not in pinned
+        if self.resume_points is None:
+            return start
+        before = bisect_right(self.resume_points, self.start + start)
+        return max(floor, self.resume_points[before - 1] - self.start if before else 0)
 
 
 class Match(NamedTuple):
@@ -85,7 +108,8 @@ class SegmentIndex:
         for start in compress(count(), map(self._by_first_key.__contains__, chain)):
             if start >= end:
                 segment = self._by_first_key[chain[start]]
-                end = start + _shared_length(segment.keys, chain[start : start + len(segment.keys)])
+                theirs = tuple(chain[start : start + len(segment.keys)])
+                end = start + _shared_length(segment.keys, theirs)
                 matches.append(Match(segment, start, end))
         return matches
 
@@ -100,7 +124,9 @@ class SegmentIndex:
         dropped = segment.size if whole else length - segment.slots[:length].count(HOLE)
         segment.size -= dropped
         if segment.size:
-            del segment.keys[:length], segment.slots[:length]
+            segment.keys = segment.keys[length:]
+            segment.start += length
+            del segment.slots[:length]
             self.add(segment)
         return dropped
 

@@ -3,9 +3,10 @@
 from kvferry.errors import SettingError, suggest
 from kvferry.managers.policies.arc import ARCPolicy
 from kvferry.managers.policies.base import Policy
+from kvferry.managers.policies.learned.policy import LearnedPolicy
 from kvferry.managers.policies.lru import LRUPolicy
 
-POLICIES: dict[str, type[Policy]] = {"lru": LRUPolicy, "arc": ARCPolicy}
+POLICIES: dict[str, type[Policy]] = {"lru": LRUPolicy, "arc": ARCPolicy, "learned": LearnedPolicy}
 DEFAULT_POLICY = "lru"
 
 

@@ -60,7 +60,7 @@ class ARCPolicy(Policy):
     def shrink(self, segment: Segment, count: int) -> None:
         segment.rank.cached.shrink(segment, count)
 
-    def victims(self, request: Request, now: float) -> Iterator[tuple[Segment, int]]:
+    def victims(self, newcomer: _Side | None) -> Iterator[tuple[Segment, int]]:
         recent = self._recent.cached
         excess = recent.size - int(self._recent_target)
         for segment in recent.segments:

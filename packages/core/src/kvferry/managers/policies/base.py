@@ -7,16 +7,17 @@ from typing import Any
 from kvferry.managers.request import Request
 from kvferry.managers.segments import Match, Segment
 
+Parts = Sequence[tuple[int, Any]]
+"""The end and the rank of each part of a request's keys. The last ends with them."""
+
 
 class Policy(ABC):
     """Whenever a request uses the cache, it takes over the keys that it shares with older
     segments, and its chain is cut into new segments as `divide` says."""
 
     @abstractmethod
-    def divide(
-        self, request: Request, matches: Sequence[Match], now: float
-    ) -> Sequence[tuple[int, Any]]:
-        """The end and the rank of each part of the request's keys. The last ends with them."""
+    def divide(self, request: Request, matches: Sequence[Match], now: float) -> Parts:
+        """Called at each use of the cache by the request, before any eviction for it."""
 
     @abstractmethod
     def add(self, segment: Segment) -> None:
@@ -27,11 +28,12 @@ class Policy(ABC):
         """The segment has lost `count` chunks. It is forgotten when its size reaches 0."""
 
     @abstractmethod
-    def victims(self, request: Request, now: float) -> Iterator[tuple[Segment, int]]:
-        """Segments to evict from for this request, each with the most chunks to take from it.
+    def victims(self, newcomer: Any) -> Iterator[tuple[Segment, int]]:
+        """Segments to evict from, each with the most chunks to take from it.
 
-        Ending early refuses the rest of the store. `evicted` is called between items; `add`
-        and `shrink` are not.
+        `newcomer` is the rank of the part that needs room, and ending early refuses the rest
+        of it. It is None for a store that may not be refused. `evicted` is called between
+        items; `add` and `shrink` are not.
         """
 
     def evicted(self, tail: Segment) -> None:  # noqa: B027

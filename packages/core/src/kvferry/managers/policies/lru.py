@@ -28,5 +28,5 @@ class LRUPolicy(Policy):
         if not segment.size:
             del self._oldest_first[segment]
 
-    def victims(self, request: Request, now: float) -> Iterator[tuple[Segment, int]]:
+    def victims(self, newcomer: None) -> Iterator[tuple[Segment, int]]:
         return ((segment, segment.size) for segment in self._oldest_first)

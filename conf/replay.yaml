@@ -1,0 +1,13 @@
+defaults:
+  - kvferry_schema
+  - command
+  - policy: null
+  - _self_
+
+hydra:
+  help:
+    header: |-
+      kvferry replay [trace.path=FILE] [SETTING=VALUE ...]
+      Say what each policy would hit with each capacity; policy=NAME picks one. plot=FILE draws it.
+      Capacities are tokens, or sizes together with model=NAME: 'replay.capacity_tokens=[1M,64GiB]'.
+      replay.device_tokens puts the GPU's own cache in front.

@@ -1,0 +1,125 @@
+"""`kvferry replay`: hit rates of each policy and capacity on a trace."""
+
+from typing import Any
+
+from kvferry.cli.plot import check_plot, draw
+from kvferry.cli.report import Progress, Report, table
+from kvferry.config.replay import ReplaySettings
+from kvferry.config.sizes import format_size
+from kvferry.managers.policies import POLICIES
+from kvferry.replay.capacities import Capacities
+from kvferry.replay.optimum import optimal_hits
+from kvferry.replay.reader import read_trace
+from kvferry.replay.simulate import simulate
+from kvferry.replay.trace import Trace
+from kvferry.replay.workload import generate_trace
+
+Row = dict[str, Any]
+
+
+def run(settings: ReplaySettings) -> Report:
+    check_plot(settings.plot)
+    capacities, path = Capacities.read(settings), settings.trace.path
+    if path is None:
+        trace, name = generate_trace(seed=settings.trace.seed), "A generated workload"
+    else:
+        trace, name = read_trace(path, settings.trace.block_tokens), path
+    capacities = capacities.for_trace(trace)
+    policies = [settings.policy.name] if settings.policy else list(POLICIES)
+    document = {
+        "trace": {
+            "path": path,
+            "generated": path is None,
+            "seed": settings.trace.seed if path is None else None,
+            "requests": len(trace),
+            "seconds": float(trace.seconds[-1]),
+            "block_tokens": trace.block_tokens,
+            "prompt_tokens": trace.prompt_tokens,
+            "distinct_tokens": trace.distinct_blocks * trace.block_tokens,
+        },
+        "device_tokens": capacities.device,
+        "kv_bytes_per_token": capacities.bytes_per_token,
+        "results": _results(trace, policies, capacities),
+    }
+    if settings.plot:
+        _plot(settings.plot, name, document)
+    return Report(document, f"{_heading(name, document)}\n\n{_table(document)}")
+
+
+def _results(trace: Trace, policies: list[str], capacities: Capacities) -> list[Row]:
+    size, per_token = trace.block_tokens, capacities.bytes_per_token
+    share, device_blocks = size / max(1, trace.prompt_tokens), capacities.device // size
+    progress, rows = Progress(len(policies) * len(capacities.host)), []
+    for tokens in capacities.host:
+        optimum = optimal_hits(trace, tokens // size + device_blocks)
+        for policy in policies:
+            progress.step(f"{policy} with {tokens:,} tokens")
+            totals = simulate(trace, policy, tokens // size, device_blocks)
+            hits = totals.device_hits + totals.host_hits
+            rows.append(
+                {
+                    "policy": policy,
+                    "capacity_tokens": tokens,
+                    "capacity_bytes": per_token and tokens * per_token,
+                    "hit_rate": hits * share,
+                    "device_hit_rate": totals.device_hits * share,
+                    "optimum_hit_rate": optimum * share,
+                    "hit_tokens": hits * size,
+                    "written_tokens": totals.written * size,
+                }
+            )
+    return rows
+
+
+def _heading(name: str, document: Row) -> str:
+    trace = document["trace"]
+    lines = [
+        f"{name}: {trace['requests']:,} requests over {trace['seconds'] / 60:,.1f} minutes, "
+        f"in blocks of {trace['block_tokens']} tokens.",
+        f"{trace['prompt_tokens']:,} prompt tokens, {trace['distinct_tokens']:,} of them distinct.",
+    ]
+    if trace["generated"]:
+        lines.append(f"It is made up (trace.seed={trace['seed']}). For yours, set trace.path=FILE.")
+    if document["device_tokens"]:
+        lines.append(
+            f"A device cache of {document['device_tokens']:,} tokens hits "
+            f"{document['results'][0]['device_hit_rate']:.2%} alone. The rates below include it."
+        )
+    return "\n".join(lines)
+
+
+def _table(document: Row) -> str:
+    sized = document["kv_bytes_per_token"] is not None
+    header = ["policy", "capacity in tokens", *["size"] * sized, "hit rate", "optimum"]
+    rows = [
+        (
+            row["policy"],
+            f"{row['capacity_tokens']:,}",
+            *([format_size(row["capacity_bytes"])] if sized else []),
+            f"{row['hit_rate']:.2%}",
+            f"{row['optimum_hit_rate']:.2%}",
+            f"{row['written_tokens']:,}",
+        )
+        for row in document["results"]
+    ]
+    return table([*header, "tokens written"], rows)
+
+
+def _lines(results: list[Row]) -> dict[str, list[tuple[float, float]]]:
+    lines: dict[str, list[tuple[float, float]]] = {}
+    for row in results:
+        lines.setdefault(row["policy"], []).append((row["capacity_tokens"], 100 * row["hit_rate"]))
+    optimum = {(row["capacity_tokens"], 100 * row["optimum_hit_rate"]) for row in results}
+    return {**lines, "optimum": list(optimum)}
+
+
+def _plot(path: str, name: str, document: Row) -> None:
+    per_token = document["kv_bytes_per_token"]
+
+    def tick(tokens: float) -> str:
+        if per_token:
+            return format_size(tokens * per_token)
+        return f"{tokens / 1e6:.3g}M" if tokens >= 1e6 else f"{tokens / 1e3:.3g}k"
+
+    labels = ("host cache" if per_token else "host cache, tokens", "prompt tokens hit, %")
+    draw(path, "", {name.rpartition("/")[2]: _lines(document["results"])}, labels, tick)

@@ -1,0 +1,37 @@
+"""The settings of `kvferry replay`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvferry.config.schema import CommandSettings, HostSettings, PolicySettings, check_at_least
+from kvferry.errors import SettingError
+
+
+@dataclass
+class TraceSettings:
+    path: str | None = None
+    block_tokens: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.block_tokens is not None:
+            check_at_least("trace.block_tokens", self.block_tokens, 1)
+            if self.path is None:
+                raise SettingError("trace.block_tokens describes a file. Set trace.path too.")
+
+
+@dataclass
+class CacheSettings:
+    # Tokens or sizes; one, or a list of them.
+    capacity_tokens: Any = None
+    device_tokens: str | None = None
+
+
+@dataclass
+class ReplaySettings(CommandSettings):
+    trace: TraceSettings = field(default_factory=TraceSettings)
+    policy: PolicySettings | None = None
+    replay: CacheSettings = field(default_factory=CacheSettings)
+    host: HostSettings = field(default_factory=HostSettings)
+    model: str | None = None
+    plot: str | None = None

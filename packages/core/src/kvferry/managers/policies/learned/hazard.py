@@ -1,0 +1,116 @@
+"""How likely a stretch is to be reused at each age, and what that makes it worth.
+
+Ages fall into bins that grow geometrically. The log of the rate of reuse in a bin is a base
+curve plus one curve for each feature's value. A Poisson regression fits the curves, counting
+stretches that still wait as censored. Priors keep the curves smooth, and flat without data.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvferry.managers.policies.learned.outcomes import NUM_FEATURES, NUM_VALUES, Table
+
+Floats = NDArray[np.float64]
+
+_BINS = 24
+_EDGES = np.concatenate(([0], np.geomspace(2, 86_400, _BINS)))
+_WIDTHS = np.diff(_EDGES)
+_BIN_NUMBERS = np.arange(_BINS)
+_FIRST_CURVES = np.arange(NUM_FEATURES) * NUM_VALUES
+_BASE_MEAN = -3.0
+_RECENCY = 1.0
+
+
+def _prior(level: float, wiggle: float, reach: float) -> Floats:
+    """The precision of a curve that is a constant plus noise correlated over `reach` bins."""
+    distance = np.abs(_BIN_NUMBERS[:, None] - _BIN_NUMBERS)
+    return np.linalg.inv(level**2 + wiggle**2 * np.exp(-distance / reach)).astype(np.float64)
+
+
+_BASE_PRIOR = _prior(level=2.0, wiggle=2.0, reach=12)
+_FEATURE_PRIOR = _prior(level=0.3, wiggle=0.4, reach=6)
+
+
+class HazardModel:
+    def __init__(self) -> None:
+        self.is_fitted = False
+        self._base = np.zeros((1, _BINS))
+        self._curves = np.zeros((NUM_FEATURES, NUM_VALUES, _BINS))
+        # What `worth` reads, replaced only when a refit is complete.
+        self._log_rates = np.zeros((NUM_FEATURES * NUM_VALUES, _BINS))
+        self._load_share = np.ones(_BINS)
+
+    def worth(self, features: NDArray[np.uint8], ages: Floats) -> Floats:
+        """Hits per second in the cache, if each is kept for as long as suits it best.
+
+        This is a Gittins index: it sees that a stretch is due later, though not yet.
+        """
+        rates = np.exp(self._log_rates.take(features + _FIRST_CURVES, axis=0).sum(axis=1))
+        ahead = np.minimum(np.maximum(_EDGES[1:] - ages[:, None], 0), _WIDTHS)
+        hazards = rates * ahead
+        reused = np.exp(-hazards.cumsum(axis=1) + hazards) * -np.expm1(-hazards)
+        held = (reused / rates).cumsum(axis=1) + 1e-9
+        worth: Floats = ((reused * self._load_share).cumsum(axis=1) / held).max(axis=1)
+        return worth
+
+    def refit(self, table: Table, now: float) -> Iterator[None]:
+        """One Newton step for each set of curves, from the last fit. Yields between slices."""
+        first_bin, waited_before = _locate(table.since - table.born)
+        last_bin, waited = _locate(np.minimum(table.until, now) - table.born)
+        weights = table.weight * np.exp(np.linspace(-_RECENCY, 0, len(waited)))
+        weights /= weights.mean()
+        yield
+        # One cell for each bin that each stretch has waited in.
+        counts = last_bin - first_bin + 1
+        last_cells = counts.cumsum() - 1
+        starts = np.repeat(last_cells - last_bin, counts)
+        bins = (np.arange(len(starts)) - starts).astype(np.int16)
+        del starts
+        yield
+        expected = np.repeat(weights, counts)
+        expected[last_cells] *= waited
+        expected[last_cells - counts + 1] -= weights * waited_before
+        expected *= np.exp(_BASE_MEAN + self._base).take(bins)
+        terms = [(self._base, _BASE_PRIOR, bins, last_bin)]
+        for curves, values in zip(self._curves, table.features.T, strict=True):
+            yield
+            offsets = values.astype(np.int16) * _BINS
+            cells = np.repeat(offsets, counts) + bins
+            terms.append((curves, _FEATURE_PRIOR, cells, offsets + last_bin))
+            expected *= np.exp(curves).take(cells)
+        reused = weights * table.reused
+        for curves, prior, cells, events in terms:
+            yield
+            step = _newton_step(
+                curves, prior, _sums(events, reused, curves), _sums(cells, expected, curves)
+            )
+            curves += step
+            yield
+            expected *= np.exp(step).take(cells)
+        log_rates = self._curves.copy()
+        log_rates[0] += self._base + _BASE_MEAN - np.log(_WIDTHS)
+        self._log_rates = log_rates.reshape(-1, _BINS)
+        # A reuse that the engine's own cache serves ends the wait, but is no hit here.
+        loaded = _sums(last_bin, weights * table.loaded, _WIDTHS)
+        self._load_share = (loaded + 1) / (_sums(last_bin, reused, _WIDTHS) + 1)
+        self.is_fitted = True
+
+
+def _locate(ages: Floats) -> tuple[NDArray[np.intp], Floats]:
+    """The bin of each age, and the share of that bin that lies before it."""
+    bins = np.searchsorted(_EDGES[1:-1], ages, side="right")
+    return bins, np.minimum((ages - _EDGES[bins]) / _WIDTHS[bins], 1)
+
+
+def _sums(places: NDArray[Any], values: Floats, like: Floats) -> Floats:
+    return np.bincount(places, values, like.size).astype(np.float64).reshape(like.shape)
+
+
+def _newton_step(curves: Floats, prior: Floats, observed: Floats, expected: Floats) -> Floats:
+    gradient = observed - expected - curves @ prior
+    # The larger of the two keeps a step from overshooting where the rate is far too low.
+    curvature = prior + np.maximum(expected, observed)[:, :, None] * np.eye(_BINS)
+    return np.linalg.solve(curvature, gradient[:, :, None])[:, :, 0].astype(np.float64)

@@ -1,0 +1,60 @@
+"""The latest stretches and what became of each: the data that the model is fitted to."""
+
+from array import array
+from math import inf, sqrt
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+NUM_FEATURES = 8
+NUM_VALUES = 16
+"""Of each feature."""
+CAPACITY = 20_000
+
+
+class Table(NamedTuple):
+    """One row for each stretch, oldest first."""
+
+    features: NDArray[np.uint8]
+    born: NDArray[np.float64]
+    since: NDArray[np.float64]
+    until: NDArray[np.float64]
+    """Infinite while it still waits."""
+    weight: NDArray[np.float64]
+    reused: NDArray[np.float64]
+    """The share of it that a request came back for at `until`."""
+    loaded: NDArray[np.float64]
+    """The same, less what the engine's own cache had."""
+
+
+_NUM_COLUMNS = len(Table._fields) - 1
+
+
+class Outcomes:
+    """A ring of rows. Each is known by a number that is never used again."""
+
+    def __init__(self) -> None:
+        self._features = bytearray()
+        self._numbers = array("d")
+        self.count = 0
+
+    def open(self, features: bytes, length: int, born: float, now: float) -> int:
+        place = self.count % CAPACITY
+        self._features[place * NUM_FEATURES : (place + 1) * NUM_FEATURES] = features
+        # Long stretches hold most of the tokens, but each is still only one observation.
+        row = array("d", (born, now, inf, sqrt(length), 0, 0))
+        self._numbers[place * _NUM_COLUMNS : (place + 1) * _NUM_COLUMNS] = row
+        self.count += 1
+        return self.count - 1
+
+    def close(self, row: int | None, now: float, reused: float = 0, loaded: float = 0) -> None:
+        if row is not None and row >= self.count - CAPACITY:
+            numbers, first = self._numbers, row % CAPACITY * _NUM_COLUMNS
+            numbers[first + 2], numbers[first + 4], numbers[first + 5] = now, reused, loaded
+
+    def table(self) -> Table:
+        features = np.frombuffer(self._features, np.uint8).reshape(-1, NUM_FEATURES)
+        numbers = np.frombuffer(self._numbers).reshape(-1, _NUM_COLUMNS)
+        shift = -(self.count % CAPACITY)
+        return Table(np.roll(features, shift, axis=0), *np.roll(numbers.T, shift, axis=1))

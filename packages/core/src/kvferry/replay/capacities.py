@@ -1,0 +1,69 @@
+"""Cache capacities as people give them: in tokens, or in bytes of a model."""
+
+from typing import NamedTuple
+
+from kvferry.config.replay import ReplaySettings
+from kvferry.config.sizes import parse_size
+from kvferry.errors import SettingError
+from kvferry.replay.trace import Trace
+
+_DEFAULT_PERCENTS = (1, 2, 5, 10, 20)
+
+
+class Capacities(NamedTuple):
+    """In tokens."""
+
+    host: list[int]
+    """Empty if none was given."""
+    device: int
+    bytes_per_token: int | None
+
+    @classmethod
+    def read(cls, settings: ReplaySettings) -> "Capacities":
+        per_token = None
+        if settings.model:
+            from kvferry.planning import kv_bytes_per_token
+
+            per_token = kv_bytes_per_token(settings.model)
+        given, device = settings.replay.capacity_tokens, settings.replay.device_tokens
+        listed = [] if given is None else given if isinstance(given, list) else [given]
+        host = [_tokens(value, "replay.capacity_tokens", per_token) for value in listed]
+        if settings.host.size is not None:
+            host.append(_tokens_in(settings.host.size, "host.size", per_token))
+        on_device = (
+            0 if device in (None, "0") else _tokens(device, "replay.device_tokens", per_token)
+        )
+        return cls(list(dict.fromkeys(host)), on_device, per_token)
+
+    def for_trace(self, trace: Trace) -> "Capacities":
+        """With the defaults filled in: shares of the trace's distinct blocks."""
+        size = trace.block_tokens
+        for tokens in filter(None, (*self.host, self.device)):
+            if tokens < size:
+                raise SettingError(
+                    f"A cache of {tokens} tokens cannot hold one of this trace's blocks. "
+                    f"Give a capacity of at least {size} tokens."
+                )
+        shares = {max(1, trace.distinct_blocks * p // 100) * size for p in _DEFAULT_PERCENTS}
+        return self._replace(host=self.host or sorted(shares))
+
+
+def _tokens(value: object, setting: str, bytes_per_token: int | None) -> int:
+    if str(value).strip().lower().endswith(("b", "i")):
+        return _tokens_in(value, setting, bytes_per_token)
+    try:
+        return parse_size(value, setting)
+    except SettingError:
+        raise SettingError(
+            f"{setting} has {value}. Give tokens above zero, such as 500000 or 2M, "
+            "or a size such as 64GiB together with model=NAME."
+        ) from None
+
+
+def _tokens_in(size: object, setting: str, bytes_per_token: int | None) -> int:
+    size_bytes = parse_size(size, setting)
+    if bytes_per_token is None:
+        raise SettingError(f"{setting}={size} is in bytes. Add model=NAME to turn it into tokens.")
+    if size_bytes < bytes_per_token:
+        raise SettingError(f"{setting}={size} is less than one token of this model. Give more.")
+    return size_bytes // bytes_per_token

@@ -1,0 +1,160 @@
+"""Read Mooncake's JSON Lines: `timestamp` in milliseconds, `input_length` and `hash_ids`."""
+
+import codecs
+import gzip
+import io
+import json
+import math
+import zlib
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvferry.errors import KVFerryError, SettingError
+from kvferry.replay.trace import Trace, TraceBuilder
+
+_FIELDS = ("timestamp", "input_length", "hash_ids")
+_LARGEST = 2**53
+
+
+class _BadRow(Exception):
+    pass
+
+
+def read_trace(path: str, block_tokens: int | None = None) -> Trace:
+    """Without `block_tokens`, the block size is the one that the rows state or imply."""
+    builder, line_numbers, stated = TraceBuilder(), array("q"), None
+    for number, line in enumerate(_lines(path), start=1):
+        # Joining files leaves a byte order mark in the middle.
+        if text := line.strip("\ufeff\x1a \t\r\n"):
+            try:
+                row = _parse(text)
+                builder.add(_number(row, "timestamp"), _count(row, "input_length"), _ids(row))
+                if stated is None and "block_tokens" in row:
+                    stated = _count(row, "block_tokens")
+            except _BadRow as error:
+                raise KVFerryError(f"{path}, line {number}: {error}") from None
+            line_numbers.append(number)
+    if not any(builder.id_counts) and not any(builder.input_lengths):
+        raise KVFerryError(f"{path} has no prompts. Set trace.path to a file with one on a line.")
+    rows = _Rows(path, np.array(builder.input_lengths), np.array(builder.id_counts), line_numbers)
+    return builder.build(rows.check(block_tokens or stated or rows.implied_size()))
+
+
+def _lines(path: str) -> Iterator[str]:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            stream: Any = gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # noqa: SIM115
+            wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            # Text in another encoding can only be in fields that are not read, or in ids.
+            yield from io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", "backslashreplace")
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise KVFerryError(f"{path} is a damaged or cut-off gzip file. Copy it again.") from None
+    except OSError as error:
+        raise SettingError(f"Cannot read trace.path={path}: {error.strerror}.") from None
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        row = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise _BadRow(
+            f"not JSON ({error.msg}, column {error.colno}). Write one whole object on each line."
+        ) from None
+    except (ValueError, RecursionError):
+        raise _BadRow("a value is too long or too deeply nested. Remove that row.") from None
+    if not isinstance(row, dict):
+        raise _BadRow("not a JSON object. Write one on each line, with no array around them.")
+    for name in _FIELDS:
+        if name not in row:
+            raise _BadRow(f"no {name}. Each row needs {', '.join(_FIELDS)}.")
+    return row
+
+
+def _number(row: dict[str, Any], name: str) -> float:
+    value = row[name]
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        unit = "milliseconds" if name == "timestamp" else "tokens"
+        raise _BadRow(f"{name} is {_quote(value)}. It must be a number of {unit}.")
+    return number
+
+
+def _count(row: dict[str, Any], name: str) -> int:
+    number = _number(row, name)
+    if not (0 <= number < _LARGEST and number.is_integer()):
+        raise _BadRow(f"{name} is {_quote(row[name])}. It must be a whole number, 0 or more.")
+    return int(number)
+
+
+def _ids(row: dict[str, Any]) -> list[int | str]:
+    ids = row["hash_ids"]
+    if not isinstance(ids, list):
+        raise _BadRow(f"hash_ids is {_quote(ids)}. It must be a list with an id for each block.")
+    if {int, str}.issuperset(map(type, ids)):
+        return ids
+    for block in ids:
+        # A larger float has lost digits, and could stand for several ids.
+        exact = type(block) is float and block.is_integer() and abs(block) < _LARGEST
+        if not exact and type(block) not in (int, str):
+            raise _BadRow(f"hash_ids holds {_quote(block)}. Ids must be integers or strings.")
+    return [int(block) if type(block) is float else block for block in ids]
+
+
+def _quote(value: object) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+class _Rows:
+    """Each row lists its full blocks, and perhaps a part-filled one. That bounds their size."""
+
+    def __init__(
+        self, path: str, tokens: NDArray[np.int64], ids: NDArray[np.int64], lines: "array[int]"
+    ) -> None:
+        self._path, self._tokens, self._ids, self._lines = path, tokens, ids, lines
+
+    def check(self, size: int) -> int:
+        misfits = self._misfits(size)
+        if not len(misfits):
+            return size
+        row, likely = misfits[0], self._likely_sizes()[0]
+        tokens = self._tokens[row]
+        fix = "Correct or remove that row."
+        if len(self._misfits(likely)) < len(misfits):
+            fix = f"The block size is likely {likely}: set trace.block_tokens={likely}."
+        raise KVFerryError(
+            f"{self._path}, line {self._lines[row]}: {tokens} tokens are {tokens // size} full "
+            f"blocks of {size}, but it has {self._ids[row]} hash_ids. {fix}"
+        )
+
+    def implied_size(self) -> int:
+        first, *others = self._likely_sizes()
+        if others and not others[0] & (others[0] - 1) and not len(self._misfits(others[0])):
+            raise SettingError(
+                f"{self._path} fits blocks of both {first} and {others[0]} tokens. "
+                "Set trace.block_tokens."
+            )
+        return first
+
+    def _misfits(self, size: int) -> NDArray[np.intp]:
+        full, begun = self._tokens // size, -(-self._tokens // size)
+        return np.flatnonzero((self._ids < full) | (self._ids > begun))
+
+    def _likely_sizes(self) -> list[int]:
+        """Those that most rows fit, powers of two first, then the roundest."""
+        sizes = {2**power for power in range(17)}
+        for row in np.argsort(self._ids)[-3:]:
+            tokens, ids = int(self._tokens[row]), int(self._ids[row])
+            if ids > 1:
+                least, most = tokens // (ids + 1) + 1, tokens // (ids - 1)
+                step = 1 << max(0, (most - least).bit_length() - 6)
+                sizes.update(range(-(-least // step) * step, most + 1, step))
+        return sorted(sizes, key=lambda s: (len(self._misfits(s)), s.bit_count() > 1, -(s & -s), s))

@@ -1,0 +1,76 @@
+"""Requests in time order, in flat arrays: 8 bytes a block."""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Trace:
+    block_tokens: int
+    prompt_tokens: int
+    """Over all requests, with their part-filled blocks."""
+    seconds: NDArray[np.float64]
+    """When each request came, from the first."""
+    lengths: NDArray[np.int64]
+    """How many full blocks each has."""
+    keys: NDArray[np.int64]
+    """Those blocks, request after request. Each key stands for its whole prefix."""
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[tuple[float, list[int]]]:
+        start = 0
+        for seconds, length in zip(self.seconds.tolist(), self.lengths.tolist(), strict=True):
+            yield seconds, self.keys[start : start + length].tolist()
+            start += length
+
+    @cached_property
+    def next_uses(self) -> NDArray[np.int64]:
+        """For each of `keys`, the next request that has it, or -1."""
+        order = np.argsort(self.keys, kind="stable")
+        again = self.keys[order[1:]] == self.keys[order[:-1]]
+        next_uses = np.full(len(self.keys), -1)
+        next_uses[order[:-1][again]] = np.repeat(np.arange(len(self)), self.lengths)[
+            order[1:][again]
+        ]
+        return next_uses
+
+    @property
+    def distinct_blocks(self) -> int:
+        return int(np.count_nonzero(self.next_uses < 0))
+
+
+class TraceBuilder:
+    """Collects requests in any order, before the block size is known."""
+
+    def __init__(self) -> None:
+        self.input_lengths, self.id_counts = array("q"), array("q")
+        self._milliseconds, self._keys = array("d"), array("q")
+
+    def add(self, milliseconds: float, input_length: int, ids: list[int | str]) -> None:
+        self._milliseconds.append(milliseconds)
+        self.input_lengths.append(input_length)
+        self.id_counts.append(len(ids))
+        # Some traces name a block by its own tokens alone, so chain the ids here.
+        key = 0
+        self._keys.extend([key := hash((key, str(block))) for block in ids])
+
+    def build(self, block_tokens: int) -> Trace:
+        milliseconds, counts = np.array(self._milliseconds), np.array(self.id_counts)
+        order = np.argsort(milliseconds, kind="stable")
+        lengths = np.array(self.input_lengths)[order] // block_tokens
+        shifts = (counts.cumsum() - counts)[order] - (lengths.cumsum() - lengths)
+        places = np.repeat(shifts, lengths) + np.arange(lengths.sum())
+        return Trace(
+            block_tokens,
+            sum(self.input_lengths),
+            (milliseconds[order] - milliseconds.min()) / 1000,
+            lengths,
+            np.frombuffer(self._keys, np.int64)[places],
+        )

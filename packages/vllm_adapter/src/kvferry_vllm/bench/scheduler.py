@@ -1,0 +1,107 @@
+"""`kvferry bench suite=scheduler`: what each policy costs the scheduler, beside vLLM's own."""
+
+import gc
+import platform
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from vllm.v1.kv_offload.cpu.manager import CPUOffloadingManager
+
+from kvferry import CPUOffloadingSpec, OffloadingConfig
+from kvferry.cli.machine import describe_cpu
+from kvferry.cli.plot import check_plot, draw
+from kvferry.cli.report import Progress, Report, table
+from kvferry.config.schema import BenchSettings
+from kvferry.managers.policies import POLICIES
+from kvferry_vllm import vllm_api as vllm
+from kvferry_vllm.bench.scheduler_load import BLOCK_TOKENS, measure
+from kvferry_vllm.chains import Group
+from kvferry_vllm.manager import ManagerBridge
+
+Row = dict[str, Any]
+
+_PEERS = {"vllm_lru": "lru", "vllm_arc": "arc"}
+# By field: the heading, and the factor from the JSON's unit.
+_COSTS = {
+    "seconds_per_request": ("µs a request", 1e6),
+    "longest_call_seconds": ("longest call, ms", 1e3),
+    "bytes_per_block": ("bytes a block", 1),
+}
+
+
+def _bridge(blocks: int, policy: str) -> ManagerBridge:
+    config = OffloadingConfig(block_bytes=[[1]], host_bytes=blocks, policy=policy)
+    bridge = ManagerBridge({0: Group(0, BLOCK_TOKENS)}, lambda _: CPUOffloadingSpec(config))
+    bridge.open(config.block_bytes)
+    return bridge
+
+
+def run(settings: BenchSettings) -> Report:
+    check_plot(settings.plot)
+    managers: dict[str, Callable[[int], vllm.OffloadingManager]] = {
+        **{name: partial(CPUOffloadingManager, cache_policy=p) for name, p in _PEERS.items()},
+        **{policy: partial(_bridge, policy=policy) for policy in POLICIES},
+    }
+    sizes, chain_blocks = settings.scheduler.blocks, settings.scheduler.chain_blocks
+    progress, results = Progress(len(sizes) * len(managers)), []
+    # As vLLM's engine does once it has started. A collection then visits only what is measured.
+    gc.collect()
+    gc.freeze()
+    try:
+        for blocks in sizes:
+            rows = []
+            for name, make in managers.items():
+                progress.step(f"{name} with {blocks:,} blocks")
+                gc.collect()
+                cost = measure(make(blocks), blocks, chain_blocks)
+                rows.append({"manager": name, "blocks": blocks, **cost._asdict()})
+            results += _with_gains(rows)
+    finally:
+        gc.unfreeze()
+    hardware = {"cpu": describe_cpu(), "python": platform.python_version(), "vllm": version("vllm")}
+    title = "{cpu}; Python {python}, vLLM {vllm}".format(**hardware)
+    if settings.plot:
+        _plot(settings.plot, title, results)
+    return Report(
+        {"hardware": hardware, "chain_blocks": chain_blocks, "results": results},
+        f"{title}\nThread CPU time. In brackets: how many times less than the better of vLLM's.\n\n"
+        + _table(results),
+    )
+
+
+def _with_gains(rows: list[Row]) -> list[Row]:
+    best = {cost: min(row[cost] for row in rows if row["manager"] in _PEERS) for cost in _COSTS}
+    return [
+        {**row, "times_less": {cost: best[cost] / max(row[cost], 1e-9) for cost in _COSTS}}
+        for row in rows
+    ]
+
+
+def _table(results: list[Row]) -> str:
+    def cell(row: Row, cost: str) -> str:
+        gain = "" if row["manager"] in _PEERS else f" ({row['times_less'][cost]:.1f})"
+        return f"{row[cost] * _COSTS[cost][1]:,.1f}{gain}"
+
+    rows = [
+        (
+            row["manager"],
+            f"{row['blocks']:,}",
+            *(cell(row, cost) for cost in _COSTS),
+            f"{row['loaded_per_request']:.0f}",
+            f"{row['stored_per_request']:.0f}",
+        )
+        for row in results
+    ]
+    headings = (heading for heading, _ in _COSTS.values())
+    return table(("manager", "blocks", *headings, "loaded", "stored"), rows)
+
+
+def _plot(path: str, title: str, results: list[Row]) -> None:
+    panels: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    for cost, (heading, factor) in _COSTS.items():
+        for row in results:
+            line = panels.setdefault(heading, {}).setdefault(row["manager"], [])
+            line.append((row["blocks"], row[cost] * factor))
+    draw(path, title, panels, ("blocks", ""), "{:,.0f}".format)
