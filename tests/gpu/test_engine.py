@@ -29,6 +29,10 @@ def on_a_gpu(monkeypatch):
     [
         pytest.param("auto", connector("host.size=2GiB"), id="bf16"),
         pytest.param("fp8", connector("host.size=2GiB"), id="fp8"),
+        # Loads within the step take the kernel that reads host memory.
+        pytest.param(
+            "auto", connector("host.size=2GiB", sync_load_budget_bytes=1 << 30), id="urgent"
+        ),
         pytest.param("auto", bare_spec(cpu_bytes_to_use=2e9), id="bf16, bare spec"),
     ],
 )
@@ -42,8 +46,8 @@ def test_a_restore_equals_a_hit_in_the_engines_own_cache(cache_dtype, way_in):
     )
     try:
         assert "staged" in llm.collective_rpc("copy_strategies")[0], "it fell back to plain torch"
-        # A load small enough for the kernel on host memory, and one of several staging buffers.
-        for length in (40, 4001):
+        # One of vLLM's 64-token blocks, and a load of several staging buffers.
+        for length in (65, 4001):
             prompt = random_prompt(length, seed=length)
             generate(llm, prompt)
             # In 16-bit arithmetic a cold run differs from any hit, so a hit is the yardstick.
@@ -62,3 +66,4 @@ def test_a_restore_equals_a_hit_in_the_engines_own_cache(cache_dtype, way_in):
 def test_the_demo_picks_the_gpu():
     document = json.loads(subprocess.check_output([KVFERRY, "demo", "output=json"]))
     assert (document["device"], document["outputs_agree"]) == ("gpu", True)
+    assert "staged" in document["copy_path"]

@@ -19,6 +19,7 @@ TINY = TransferBenchSettings("1MiB", ["2KiB", "64KiB"], models=False, repeats=1)
 def quick(monkeypatch):
     monkeypatch.setattr(suite, "_LATENCY_ROUNDS", 1)
     monkeypatch.setattr(measure, "_HOST_TIME_ROUNDS", 1)
+    monkeypatch.setattr(measure, "_MATMUL_SECONDS", 0)
     monkeypatch.setattr(suite, "entry_points", lambda group: [])
 
 
@@ -69,7 +70,7 @@ def test_the_plot_is_written_and_a_bad_path_is_refused_first(quick, tmp_path):
 def test_the_matmul_loop_runs_beside_transfers():
     method = methods.KVFerry(workload())
     method.workload.refill()
-    assert measure.matmul_slowdown(method, store=True, size=128, count=200) > -1
+    assert measure.matmul_slowdown(method, store=True, size=128) > -1
     assert method.transfers.pool.memory.any()
 
 

@@ -10,8 +10,9 @@ import torch
 from kvferry import KVFerryError
 from kvferry.specs.layouts import LAYOUTS, PageShape
 from kvferry_kernels.blocks import Blocks, Layer
+from kvferry_kernels.copiers import cpu
 from kvferry_kernels.detect import opaque_layer
-from kvferry_kernels.plan import Loop, plan_copy
+from kvferry_kernels.plan import Loop, fold, plan_copy
 from kvferry_kernels.reference import read_blocks, write_blocks
 from tests.kernels.caches import SHAPE, VLLM_ORDERS, memory_of, noise, random_cache, run_copy
 
@@ -149,3 +150,25 @@ def test_a_plan_is_one_copy_of_the_longest_runs(layout, loops, run):
 def test_incompatible_layouts_are_refused_with_the_difference(changes, difference):
     with pytest.raises(KVFerryError, match=difference):
         plan_copy(random_cache(), random_cache(**changes))
+
+
+def test_a_copy_large_enough_for_many_programs_or_threads(device, monkeypatch):
+    monkeypatch.setattr(cpu, "_SHARE_BYTES", 1 << 16)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    shape = replace(SHAPE, head_size=200)
+    source, destination = (
+        random_cache(DENSE.with_order(order), shape, device=device.torch_device, seed=seed)
+        for seed, order in enumerate(("LBHNC", "BLHNC"))
+    )
+    check_copy(device, source, destination, [11, 0, 4, 4, 7], [0, 7, 11, 2, 3])
+
+
+def test_evenly_spaced_layers_in_storages_of_their_own_are_one_copy(device):
+    """vLLM's cache is like this on a GPU, where it can grow."""
+    whole = random_cache(device=device.torch_device)
+    cache = Blocks(tuple(Layer(torch.from_dlpack(t), page) for t, page in whole.layers), 12)
+    slots = torch.zeros(2 * cache.block_bytes, dtype=torch.uint8, device=device.torch_device)
+    plan = plan_copy(cache, cache.packed_in(slots))
+    assert (len(plan), len(fold(plan, across_storages=True))) == (3, 1)
+    run_copy(device, cache, cache.packed_in(slots), [11, 2], [0, 1])
+    assert torch.equal(slots.view(2, -1), read_blocks(whole, [11, 2], slots.device))

@@ -41,7 +41,7 @@ def mutations():
     )
     yield lane, "stream.record() for stream in self.streams", "self.streams[0].record()"
     yield streamed, "(self._last_on_block, block_ids),", ""
-    yield streamed, "(self._last_on_row, offsets // row_bytes),", ""
+    yield streamed, "(self._last_on_row, rows),", ""
 
 
 MUTATIONS = list(mutations())

@@ -76,5 +76,5 @@ GOOD = Answer(0.1, 992, [5, 6], [-0.5, -1.0])
 )
 def test_the_demo_fails_unless_every_restore_agrees(restored, failure):
     answers = {"cold": [GOOD], "engine_cache": [GOOD], "restored": [GOOD, restored]}
-    report = demo.summarise(DemoSettings(model="x"), False, answers)
+    report = demo.summarise(DemoSettings(model="x"), False, ["kernel"], answers)
     assert report.failure is None if failure is None else failure in report.failure

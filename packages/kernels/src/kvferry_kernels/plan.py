@@ -88,8 +88,8 @@ def plan_copy(source: Blocks, destination: Blocks) -> list[StridedCopy]:
         raise _differ("layers", len(source.layers), len(destination.layers))
     copies = []
     for layer in range(len(source.layers)):
-        copies += _fold(_join_neighbours(_plane_copies(source, destination, layer)))
-    return [shallow for copy in _fold(copies) for shallow in _within_max_loops(copy)]
+        copies += fold(_join_neighbours(_plane_copies(source, destination, layer)))
+    return [shallow for copy in fold(copies) for shallow in _within_max_loops(copy)]
 
 
 def _differ(what: str, source: object, destination: object) -> LayoutError:
@@ -170,8 +170,8 @@ def _simplified(copy: StridedCopy) -> StridedCopy:
 
 def _gap(first: StridedCopy, second: StridedCopy) -> tuple[int, int]:
     return (
-        second.source.offset - first.source.offset,
-        second.destination.offset - first.destination.offset,
+        second.source.address - first.source.address,
+        second.destination.address - first.destination.address,
     )
 
 
@@ -186,11 +186,19 @@ def _join_neighbours(copies: Iterable[StridedCopy]) -> list[StridedCopy]:
     return [_simplified(copy) for copy in joined]
 
 
-def _fold(copies: Iterable[StridedCopy]) -> list[StridedCopy]:
+def fold(copies: Iterable[StridedCopy], across_storages: bool = False) -> list[StridedCopy]:
+    """Make one loop of copies that are alike and evenly spaced.
+
+    vLLM's layers may each have a storage, in one range of addresses. A kernel can fold those
+    too, but a tensor view cannot.
+    """
     alike: dict[object, list[list[StridedCopy]]] = {}
     for copy in copies:
-        sides = [(side.storage, side.block_stride) for side in (copy.source, copy.destination)]
-        series = alike.setdefault((copy.loops, copy.run, *sides), [])
+        sides = [
+            (across_storages or side.storage, side.block_stride)
+            for side in (copy.source, copy.destination)
+        ]
+        series = alike.setdefault((copy.loops, copy.run, copy.unit, *sides), [])
         if series and _continues(series[-1], copy):
             series[-1].append(copy)
         else:

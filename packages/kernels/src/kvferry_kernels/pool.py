@@ -6,7 +6,7 @@ from math import gcd, lcm
 import numpy as np
 import torch
 
-from kvferry.backends.memory import map_pool
+from kvferry.backends.memory import PoolMemory
 from kvferry.errors import MappingError
 from kvferry.specs.pool import PoolShape
 from kvferry_kernels.blocks import Blocks, Ids, checked_ids
@@ -23,10 +23,13 @@ class HostPool:
         rank: int = 0,
         blocks_per_chunk: int = 1,
         piece_bytes: int = _PIECE_BYTES,
+        path: str | None = None,
     ) -> None:
+        """`path` is another rank's `backing.path`, to share its memory."""
         self.shape, self.rank, self.blocks_per_chunk = shape, rank, blocks_per_chunk
         row_bytes = shape.row_bytes[rank]
-        self.memory = torch.frombuffer(map_pool(shape.num_rows * row_bytes), dtype=torch.uint8)
+        self.backing = PoolMemory(shape.num_rows * row_bytes, path)
+        self.memory = torch.frombuffer(self.backing.bytes, dtype=torch.uint8)
         self.address = self.memory.data_ptr()
         # Pieces end on a row, so that no slot spans two, and on a page, so that none overlap.
         step = lcm(row_bytes, mmap.PAGESIZE)
@@ -66,6 +69,9 @@ class HostPool:
         if per_row < shape.ids_per_row and (slots % shape.ids_per_row >= per_row).any():
             raise MappingError(f"A slot id is not one of group {group}'s.")
         return slots
+
+    def rows(self, slots: Ids) -> Ids:
+        return slots if self.shape.ids_per_row == 1 else slots // self.shape.ids_per_row
 
     def block_offsets(self, group: int, slots: Ids, block_bytes: int) -> Ids:
         """Where each block of each slot starts. A chunk is its blocks, one after another."""

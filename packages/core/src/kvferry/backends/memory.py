@@ -1,24 +1,39 @@
 """One rank's part of the pool, and the check that the machine can hold it."""
 
+import fcntl
 import mmap
 import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from kvferry.config.sizes import format_size
 from kvferry.errors import SettingError
 
 
-def map_pool(size: int) -> mmap.mmap:
-    """Map exactly `size` zeroed bytes.
+class PoolMemory:
+    """Exactly `size` bytes of a memfd, which leaves nothing after a kill and has no /dev/shm limit.
 
-    The memory is a memfd: it has no name to leave behind after a kill, and no /dev/shm limit.
+    With `path`, it is the memory of another process on this machine instead of new, zeroed memory.
     """
-    descriptor = os.memfd_create("kvferry-pool")
-    try:
-        os.ftruncate(descriptor, size)
-        return mmap.mmap(descriptor, size)
-    finally:
-        os.close(descriptor)
+
+    def __init__(self, size: int, path: str | None = None) -> None:
+        self._descriptor = os.open(path, os.O_RDWR) if path else os.memfd_create("kvferry-pool")
+        weakref.finalize(self, os.close, self._descriptor)
+        if not path:
+            os.ftruncate(self._descriptor, size)
+        self.bytes = mmap.mmap(self._descriptor, size)
+        self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Take turns with the other processes that ask for this memory in this way."""
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
 
 def check_memory(pool_bytes: int, replicas: int = 1, root: Path = Path("/")) -> None:

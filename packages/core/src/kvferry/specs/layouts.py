@@ -223,7 +223,7 @@ BACKENDS: Mapping[str, tuple[str, ...]] = {
     "CPU_MLA": ("mla",),
     "FLASHMLA_SPARSE_DSV4": ("deepseek_v4",),
     "DEEPSEEK_V32_INDEXER": ("indexer",),
-    "MAMBA2": ("mamba",),
+    "MAMBA2_ATTN": ("mamba",),
 }
 
 

@@ -14,6 +14,8 @@ DIRECTIONS = {"store": True, "load": False}
 # A method that takes this long is slow enough to be told by fewer rounds, even by its first.
 _PATIENCE_SECONDS = 1.5
 _HOST_TIME_ROUNDS = 200
+_MATMUL_SECONDS = 0.4
+_SETTLE_SECONDS = 0.02
 
 
 class Timing(NamedTuple):
@@ -45,6 +47,9 @@ class Trips:
         method.workload.refill()
         if method.workload.pages.is_cuda:
             torch.cuda.synchronize()
+        else:
+            # torch's threads spin on after the refill, and would take a core from the store.
+            time.sleep(_SETTLE_SECONDS)
         self._rounds.append([_timed(method, store) for store in DIRECTIONS.values()])
         self.exact &= method.is_exact()
 
@@ -76,13 +81,13 @@ def host_seconds(methods: dict[str, Method]) -> dict[str, float]:
     return {name: median(seconds) for name, seconds in times.items()}
 
 
-def matmul_slowdown(method: Method, store: bool, size: int = 8192, count: int = 300) -> float:
+def matmul_slowdown(method: Method, store: bool, size: int = 8192) -> float:
     """How much longer a loop of matrix products takes beside back-to-back transfers."""
     device = method.workload.pages.device
     matrix = torch.randn(size, size, dtype=torch.bfloat16, device=device)
     product = torch.empty_like(matrix)
 
-    def multiply() -> float:
+    def multiply(count: int) -> float:
         # Not on the submitting thread's stream, which every transfer would wait for.
         stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         start = time.perf_counter()
@@ -94,9 +99,11 @@ def matmul_slowdown(method: Method, store: bool, size: int = 8192, count: int = 
         return time.perf_counter() - start
 
     with ThreadPoolExecutor(1) as model:
-        _, before = multiply(), multiply()
-        beside = model.submit(multiply)
+        multiply(2)
+        count = max(2, round(_MATMUL_SECONDS / multiply(1)))
+        before = multiply(count)
+        beside = model.submit(multiply, count)
         while not beside.done():
             _timed(method, store)
         # Timed alone both before and after, as a GPU's clock drifts with its heat.
-        return 2 * beside.result() / (before + multiply()) - 1
+        return 2 * beside.result() / (before + multiply(count)) - 1

@@ -22,7 +22,7 @@ from kvferry_kernels.bench.workloads import Shape, Workload, bulk_shapes, one_bl
 Row = dict[str, Any]
 
 _LIMITS = ("one_large_copy", "one_memcpy")
-_LATENCY_ROUNDS = 50
+_LATENCY_ROUNDS = 20
 _HOST_TIME_SHAPES = [
     Shape("80 layers x 512 blocks", 80, page, 512, scattered_slots)
     for page in (8 << 10, 64 << 10)
@@ -115,7 +115,12 @@ class Suite:
         with ExitStack() as stack:
             for name, make in self._methods.items():
                 try:
-                    methods[name] = stack.enter_context(closing(make(workload)))
+                    method = stack.enter_context(closing(make(workload)))
+                    if workload.pages.is_cuda:
+                        # A driver that lacks a peer's call says so only when it is made.
+                        method.submit(store=True)
+                        method.finish()
+                    methods[name] = method
                 except Exception as error:
                     if name in ("kvferry", *_LIMITS):
                         raise

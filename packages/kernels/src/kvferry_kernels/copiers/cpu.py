@@ -1,10 +1,7 @@
-"""Run a plan on CPU tensors: one torch call over all layers, for each run of evenly spaced ids.
-
-Few calls matter more than their own cost suggests: after each, the copying thread must win the
-GIL back from the model's.
-"""
+"""Run a plan on CPU tensors: long runs by memcpy, and short ones by torch's index kernels."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
@@ -15,7 +12,11 @@ from kvferry_kernels.plan import Side, StridedCopy
 
 # torch's index kernels move one element at a time, so the widest element wins.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_SHORTEST_ROW = 512
+# From here memcpy wins: 17 against 9 GB/s for gathers of 32 KiB pages, on two EPYC cores.
+_LONG_RUN = 2048
+# A thread is worth starting for this much, and a few saturate memory.
+_SHARE_BYTES = 2 << 20
+_MOST_THREADS = 8
 
 
 def _view(copy: StridedCopy, side: Side, strides: Sequence[int]) -> torch.Tensor:
@@ -36,58 +37,55 @@ def _runs(ids: Ids) -> list[tuple[slice, slice]]:
     ]
 
 
-class _Copy:
-    def __init__(self, copy: StridedCopy) -> None:
-        self._source = _view(copy, copy.source, [loop.source_stride for loop in copy.loops])
-        self._destination = _view(
-            copy, copy.destination, [loop.destination_stride for loop in copy.loops]
-        )
-        self._rows: torch.Tensor | None = None
-        *strides, words = *self._source.stride()[:-1], self._source.shape[-1]
-        # If the source is a table of equal runs, as vLLM's pages are, torch gathers by memcpy:
-        # 17 against 9 GB/s for 32 KiB pages on two EPYC cores.
-        if copy.run >= _SHORTEST_ROW and all(stride % words == 0 for stride in strides):
-            self._rows_per_block = strides[0] // words
-            self._rows_of_block = torch.zeros(1, dtype=torch.int64)
-            for loop in copy.loops:
-                steps = torch.arange(loop.extent) * (loop.source_stride // copy.run)
-                self._rows_of_block = (self._rows_of_block[:, None] + steps).flatten()
-            last = (len(self._source) - 1) * self._rows_per_block + int(self._rows_of_block.max())
-            self._rows = self._source.as_strided((last + 1, words), (words, 1))
-
-    def gather(self, ids: torch.Tensor, run: slice) -> None:
-        target = self._destination[run]
-        if self._rows is not None and target.is_contiguous():
-            rows = (ids[:, None] * self._rows_per_block + self._rows_of_block).flatten()
-            torch.index_select(self._rows, 0, rows, out=target.view(len(rows), -1))
-        else:
-            torch.index_select(self._source, 0, ids, out=target)
-
-    def scatter(self, run: slice, ids: torch.Tensor) -> None:
-        self._destination.index_put_((ids,), self._source[run])
-
-    def one_by_one(self, sources: torch.Tensor, destinations: torch.Tensor) -> None:
-        for source, destination in zip(sources.tolist(), destinations.tolist(), strict=True):
-            self._destination[destination].copy_(self._source[source])
-
-
 class CpuCopier:
     def __init__(self, plan: Sequence[StridedCopy]) -> None:
-        self._copies = [_Copy(copy) for copy in plan]
-        # torch's index kernels refuse two views of the same bytes.
-        self._in_place = any(copy.source.storage == copy.destination.storage for copy in plan)
+        self._views = [
+            (
+                _view(copy, copy.source, [loop.source_stride for loop in copy.loops]),
+                _view(copy, copy.destination, [loop.destination_stride for loop in copy.loops]),
+            )
+            for copy in plan
+        ]
+        self._block_bytes = sum(copy.size for copy in plan)
+        # torch's index kernels also refuse two views of the same bytes.
+        self._by_memcpy = any(
+            copy.run >= _LONG_RUN or copy.source.storage == copy.destination.storage
+            for copy in plan
+        )
+
+    def run(self, ids: torch.Tensor, source_at: int, destination_at: int, count: int) -> None:
+        sources, destinations = (ids.numpy()[at : at + count] for at in (source_at, destination_at))
+        if not self._by_memcpy:
+            self._index(sources, destinations)
+            return
+        threads = min(
+            torch.get_num_threads(), _MOST_THREADS, count * self._block_bytes // _SHARE_BYTES
+        )
+        own, *shares = np.array_split(np.stack((sources, destinations), 1), max(1, threads))
+        with ThreadPoolExecutor(_MOST_THREADS) as helpers:
+            helping = [helpers.submit(self._memcpy, share) for share in shares]
+            self._memcpy(own)
+            for helper in helping:
+                helper.result()
+
+    def _memcpy(self, pairs: Ids) -> None:
+        """numpy copies each run of a block with one memcpy, and releases the GIL meanwhile."""
+        for source_view, destination_view in self._views:
+            source, destination = source_view.numpy(), destination_view.numpy()
+            for read, write in pairs.tolist():
+                destination[write] = source[read]
 
     # The cache may have been made in inference mode, on another thread.
     @torch.inference_mode()
-    def run(self, ids: torch.Tensor, source_at: int, destination_at: int, count: int) -> None:
-        sources, destinations = (ids[at : at + count] for at in (source_at, destination_at))
-        reads, writes = _runs(sources.numpy()), _runs(destinations.numpy())
-        for copy in self._copies:
-            if self._in_place or min(len(reads), len(writes)) == count:
-                copy.one_by_one(sources, destinations)
-            elif len(writes) <= len(reads):
+    def _index(self, sources: Ids, destinations: Ids) -> None:
+        """One call over all layers for each run of ids, on the side that has fewer."""
+        reads, writes = _runs(sources), _runs(destinations)
+        for source, destination in self._views:
+            if len(writes) <= len(reads):
                 for places, run in writes:
-                    copy.gather(sources[places], run)
+                    torch.index_select(
+                        source, 0, torch.from_numpy(sources[places]), out=destination[run]
+                    )
             else:
                 for places, run in reads:
-                    copy.scatter(run, destinations[places])
+                    destination[torch.from_numpy(destinations[places])] = source[run]

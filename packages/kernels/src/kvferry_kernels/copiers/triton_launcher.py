@@ -10,7 +10,7 @@ from triton.runtime.jit import JITFunction
 
 from kvferry.errors import LayoutError
 from kvferry_kernels.copiers.triton_kernel import copy_blocks
-from kvferry_kernels.plan import MAX_LOOPS, Loop, StridedCopy
+from kvferry_kernels.plan import MAX_LOOPS, Loop, StridedCopy, fold
 
 # A kernel variant is a loop depth and a unit. Shallower copies are padded to the next depth.
 DEPTHS = (1, 2, MAX_LOOPS)
@@ -70,6 +70,7 @@ class TritonCopier:
         self._plan = plan  # Keeps alive the tensors that the tables point into.
         self._kernel = kernel
         self._max_programs = max_programs
+        plan = fold(plan, across_storages=True)
         self._tables = [
             _Table([copy for copy in plan if copy.unit == unit], unit, device)
             for unit in sorted({copy.unit for copy in plan})

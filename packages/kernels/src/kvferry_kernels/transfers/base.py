@@ -25,6 +25,8 @@ class Located(NamedTuple):
     group: int
     block_ids: Ids
     offsets: Ids
+    rows: Ids
+    """The pool's rows that it touches, in any order."""
 
 
 class Result(NamedTuple):
@@ -106,7 +108,9 @@ class Transfers(ABC):
             if len(block_ids) and cache.layers:
                 offsets = self.pool.block_offsets(group, slots, cache.block_bytes)[skip:end]
                 order = offsets.argsort(kind="stable")
-                located.append(Located(group, block_ids[order], offsets[order]))
+                located.append(
+                    Located(group, block_ids[order], offsets[order], self.pool.rows(slots))
+                )
         return located
 
     def _size(self, moves: Iterable[Located]) -> int:

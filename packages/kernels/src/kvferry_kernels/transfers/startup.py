@@ -68,23 +68,28 @@ def self_test(transfers: Transfers) -> None:
 
     This also compiles every kernel that will be launched, so that none compiles while serving.
     """
+    # Ranks that share a pool would test in the same slots.
+    with transfers.pool.backing.exclusive():
+        for group, cache in enumerate(transfers.caches):
+            if cache.layers:
+                _test_group(transfers, group)
+
+
+def _test_group(transfers: Transfers, group: int) -> None:
+    cache, shape = transfers.caches[group], transfers.pool.shape
+    # The first and last of each have the smallest and largest offsets.
+    last_slot = (shape.num_rows - 1) * shape.ids_per_row + shape.slots_per_row[group] - 1
+    count = 2 if last_slot and cache.num_blocks > 1 else 1
+    trial = _Trial(transfers, group, [cache.num_blocks - 1, 0][:count], [last_slot, 0][:count])
+    blocks, slots = read_blocks(cache, trial.block_ids, "cpu"), torch.stack(trial.places)
     generator = torch.Generator().manual_seed(0)
-    for group, cache in enumerate(transfers.caches):
-        if not cache.layers:
-            continue
-        # The first and last of each have the smallest and largest offsets.
-        shape = transfers.pool.shape
-        last_slot = (shape.num_rows - 1) * shape.ids_per_row + shape.slots_per_row[group] - 1
-        count = 2 if last_slot and cache.num_blocks > 1 else 1
-        trial = _Trial(transfers, group, [cache.num_blocks - 1, 0][:count], [last_slot, 0][:count])
-        blocks, slots = read_blocks(cache, trial.block_ids, "cpu"), torch.stack(trial.places)
-        try:
-            # Twice each, because jobs take turns on a lane's two streams and staging buffers.
-            for strategy in [name for name in transfers.strategies for _ in range(2)]:
-                trial.run(strategy, generator)
-        finally:
-            write_blocks(cache, trial.block_ids, blocks)
-            trial.fill_slots(slots)
+    try:
+        # Twice each, because jobs take turns on a lane's two streams and staging buffers.
+        for strategy in [name for name in transfers.strategies for _ in range(2)]:
+            trial.run(strategy, generator)
+    finally:
+        write_blocks(cache, trial.block_ids, blocks)
+        trial.fill_slots(slots)
 
 
 class _Trial:

@@ -136,11 +136,10 @@ class StreamedTransfers(Transfers):
     def _take_turn(self, moves: Sequence[Located]) -> list[Job]:
         """Mark the next job's blocks and rows, and return the running jobs that last used them."""
         earlier: set[int] = set()
-        row_bytes = self.pool.shape.row_bytes[self.pool.rank]
-        for _, block_ids, offsets in moves:
+        for _, block_ids, _, rows in moves:
             for last, ids in (
                 (self._last_on_block, block_ids),
-                (self._last_on_row, offsets // row_bytes),
+                (self._last_on_row, rows),
             ):
                 if self._jobs:
                     serials = last[ids]

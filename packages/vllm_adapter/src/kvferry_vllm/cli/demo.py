@@ -1,5 +1,6 @@
 """`kvferry demo`: time a prompt cold, from vLLM's own cache, and restored from host memory."""
 
+import logging
 import os
 from collections.abc import Sequence
 from statistics import median
@@ -39,27 +40,38 @@ def run(settings: DemoSettings) -> Report:
             answers["engine_cache"].append(engine.answer())
             engine.empty_own_cache()
             answers["restored"].append(engine.answer())
-    return summarise(settings, on_gpu, answers)
+        return summarise(settings, on_gpu, engine.copy_path(), answers)
 
 
 def _prepare_environment(on_gpu: bool) -> None:
     quiet = {"VLLM_LOGGING_LEVEL": "ERROR", "TRANSFORMERS_VERBOSITY": "error"}
+    logging.getLogger("torch.utils.cpp_extension").disabled = True
     # In this process, a start-up error arrives as itself rather than as a dead engine.
-    in_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    for name, value in {**LOCAL_ONLY_ENVIRONMENT, **quiet, **in_process}.items():
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    for name, value in {**LOCAL_ONLY_ENVIRONMENT, **quiet}.items():
         os.environ.setdefault(name, value)
+    if os.environ["VLLM_LOGGING_LEVEL"] == "ERROR":
+        # A fall back to plain copies is only a warning, and must not be silenced with vLLM's.
+        logging.getLogger("kvferry_kernels").setLevel(logging.WARNING)
+        logging.getLogger("kvferry_kernels").addHandler(logging.StreamHandler())
     if not on_gpu:
         os.environ[CPU_PLATFORM_VARIABLE] = "1"
 
 
-def summarise(settings: DemoSettings, on_gpu: bool, answers: dict[str, list["Answer"]]) -> Report:
+def summarise(
+    settings: DemoSettings,
+    on_gpu: bool,
+    copy_path: Sequence[str],
+    answers: dict[str, list["Answer"]],
+) -> Report:
     # In a GPU's 16-bit arithmetic, a cold run differs from any cache hit, vLLM's own too.
     baseline = "engine_cache" if on_gpu else "cold"
     runs = {name: _figures(group, answers[baseline][0]) for name, group in answers.items()}
     cold, hit, restored = (runs[name]["first_token_seconds"] for name in _LABELS)
-    document = {
+    document: dict[str, Any] = {
         "model": settings.model,
         "device": "gpu" if on_gpu else "cpu",
+        "copy_path": list(copy_path),
         "prompt_tokens": settings.prompt_tokens,
         "compared_with": baseline,
         "runs": runs,
@@ -80,7 +92,8 @@ def summarise(settings: DemoSettings, on_gpu: bool, answers: dict[str, list["Ans
     text = (
         f"{table(header, rows)}\n\n"
         f"A restored first token came {cold / restored:.1f} times sooner than a cold one, and "
-        f"took {restored / hit:.2f} times as long as a hit in the engine's cache."
+        f"took {restored / hit:.2f} times as long as a hit in the engine's cache.\n"
+        f"Copy path: {' and '.join(copy_path)}, on the {document['device'].upper()}."
     )
     return Report(document, text, _failure(runs, _LABELS[baseline]))
 
@@ -102,7 +115,9 @@ def _figures(answers: Sequence["Answer"], expected: "Answer") -> dict[str, Any]:
 
 def _failure(runs: dict[str, dict[str, Any]], baseline: str) -> str | None:
     restored, hit = runs["restored"], runs["engine_cache"]
-    if not restored["cached_tokens"] or restored["cached_tokens"] < hit["cached_tokens"]:
+    if not hit["cached_tokens"]:
+        return "The prompt does not fill one of vLLM's blocks. Raise prompt_tokens."
+    if restored["cached_tokens"] < hit["cached_tokens"]:
         return (
             f"Only {restored['cached_tokens']} of {hit['cached_tokens']} tokens were restored. "
             "Raise host.size, or lower prompt_tokens."

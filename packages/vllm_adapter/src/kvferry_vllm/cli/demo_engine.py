@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from vllm import LLM, SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.inputs import TokensPrompt
 
 from kvferry.config.overrides import kv_transfer_config
@@ -36,6 +37,9 @@ class DemoEngine:
 
     def answer(self) -> Answer:
         return self._generate(self._prompt)
+
+    def copy_path(self) -> list[str]:
+        return self._llm.collective_rpc(_copy_strategies)[0]
 
     def empty_own_cache(self) -> None:
         """Drop what the engine holds, as other traffic would. kvferry keeps its copy."""
@@ -92,6 +96,11 @@ def open_engine(settings: DemoSettings, on_gpu: bool) -> Iterator[DemoEngine]:
         yield DemoEngine(llm, settings.prompt_tokens)
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+def _copy_strategies(worker: object) -> list[str]:
+    connector: Any = get_kv_transfer_group()
+    return list(connector.connector_worker.worker.transfers.strategies)
 
 
 def _cause(error: Exception) -> str:
