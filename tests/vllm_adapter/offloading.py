@@ -1,9 +1,14 @@
 """Engines with kvferry, and ways to look at and damage what it holds."""
 
+import os
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.v1.kv_offload.base import get_offload_group_idx
 
 from tests.vllm_adapter.engines import engine
 
@@ -26,7 +31,9 @@ def offloading_engine(model, way_in=None, **engine_args):
     config = KVTransferConfig(
         kv_role="kv_both", kv_load_failure_policy="recompute", **(way_in or connector())
     )
-    return engine(model, kv_transfer_config=config, worker_extension_cls=PROBE, **engine_args)
+    # A worker class of the caller's own has the probe's methods already.
+    probe = {} if "worker_cls" in engine_args else {"worker_extension_cls": PROBE}
+    return engine(model, kv_transfer_config=config, **probe, **engine_args)
 
 
 def transfers():
@@ -52,6 +59,22 @@ class Probe:
             for layer in cache.layers:
                 layer.tensor.zero_()
 
+    @torch.inference_mode()
+    def zero_slots(self, group, slots):
+        pool, cache = transfers().pool, transfers().caches[group]
+        for offset in pool.block_offsets(group, np.array(slots), cache.block_bytes):
+            pool.memory[offset : offset + cache.block_bytes] = 0
+
+    def describe_pool(self):
+        pool = transfers().pool
+        return {
+            "pid": os.getpid(),
+            "inode": Path(pool.backing.path).stat().st_ino,
+            "size": len(pool.memory),
+            "block_bytes": [cache.block_bytes for cache in transfers().caches],
+            "last_slot_is_used": bool(pool.memory[-pool.shape.row_bytes[pool.rank] :].any()),
+        }
+
     def copy_strategies(self):
         return list(transfers().strategies)
 
@@ -60,6 +83,17 @@ def forget(llm):
     """Empty the engine's own cache, bytes too, so that only a real load can bring them back."""
     assert llm.reset_prefix_cache()
     llm.collective_rpc("zero_device_cache")
+
+
+def zero_group(llm, group):
+    """Zero one cache group's slots on every rank."""
+    slots = [
+        slot
+        for segment in manager(llm)._index
+        for key, slot in zip(*segment.chunks(), strict=True)
+        if get_offload_group_idx(key) == group
+    ]
+    llm.collective_rpc("zero_slots", args=(group, slots))
 
 
 def same(ours, theirs):

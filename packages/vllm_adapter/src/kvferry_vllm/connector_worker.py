@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from typing import Any, cast
+from typing import cast
 
 import torch
 
@@ -27,7 +27,10 @@ class ConnectorWorker(vllm.OffloadingConnectorWorker):
             self.kv_cache_config.num_blocks,
             self.vllm_config.compilation_config.static_forward_context,
         )
-        self.block_bytes = self._gather([cache.block_bytes for cache in caches])
+        ranks = self.spec.ranks
+        self.block_bytes = ranks.gather_block_bytes([cache.block_bytes for cache in caches])
+        replicas = self.vllm_config.parallel_config.data_parallel_size_local
+        ranks.replicas_on_node = max(ranks.replicas_on_node, replicas)
         self.worker = self.spec.open_worker(caches, self.block_bytes)
 
     def handle_preemptions(self, kv_connector_metadata: vllm.OffloadingConnectorMetadata) -> None:
@@ -68,11 +71,3 @@ class ConnectorWorker(vllm.OffloadingConnectorWorker):
         self.worker.submit(
             job_id, by_group, blocks.block_indices, slots, store=store, urgent=urgent
         )
-
-    def _gather(self, sizes: list[int]) -> BlockBytes:
-        """Every rank's block sizes. The ranks of one pipeline stage have equal ones."""
-        parallel = self.spec.config.parallel
-        by_stage: list[Any] = [sizes] * parallel.pp_size
-        if parallel.pp_size > 1:
-            torch.distributed.all_gather_object(by_stage, sizes, vllm.get_pp_group().cpu_group)
-        return [stage for stage in by_stage for _ in range(parallel.world_size // parallel.pp_size)]

@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 from kvferry import CPUOffloadingSpec, OffloadingConfig
-from kvferry.backends.memory import check_memory
 from kvferry.config.sizes import format_size
 from kvferry.errors import SettingError
 from kvferry.specs.offloading import BlockBytes
 from kvferry_kernels.blocks import Blocks
-from kvferry_kernels.pool import HostPool
 from kvferry_kernels.transfers.startup import open_transfers
 from kvferry_vllm import vllm_api as vllm
 from kvferry_vllm.caches import describe_opaque
@@ -17,6 +16,8 @@ from kvferry_vllm.chains import Group
 from kvferry_vllm.interface import check_interface
 from kvferry_vllm.logs import log_through_vllm
 from kvferry_vllm.manager import ManagerBridge
+from kvferry_vllm.ranks import Ranks
+from kvferry_vllm.recorder import open_recorder
 from kvferry_vllm.settings import read_settings
 from kvferry_vllm.versions import check_version, is_tested
 from kvferry_vllm.worker import WorkerBridge
@@ -37,12 +38,19 @@ class KVFerrySpec(vllm.OffloadingSpec):
         check_version(self.settings.vllm)
         check_interface(KVFerrySpec, ManagerBridge, WorkerBridge)
         super().__init__(config)
+        self.ranks = Ranks(config)
+        self.replicated_layout = config.replicated_layout
         self.manager = ManagerBridge(
             {
-                group.group_id: Group(number, group.tokens_per_block * self.blocks_per_chunk)
+                group.group_id: Group(
+                    number,
+                    group.tokens_per_block * self.blocks_per_chunk,
+                    group.sliding_window_size_in_chunks,
+                )
                 for number, group in enumerate(config.groups)
             },
             self._size,
+            partial(open_recorder, self.settings.record, config),
         )
 
     def get_manager(self) -> ManagerBridge:
@@ -54,10 +62,7 @@ class KVFerrySpec(vllm.OffloadingSpec):
 
     def open_worker(self, caches: Sequence[Blocks], block_bytes: BlockBytes) -> WorkerBridge:
         shape, parallel = self._size(block_bytes).shape, self.config.parallel
-        # Ranks on other nodes hold their parts there.
-        ranks_here = getattr(parallel, "local_world_size", parallel.world_size)
-        check_memory(shape.total_bytes * ranks_here // parallel.world_size)
-        pool = HostPool(shape, parallel.rank % parallel.world_size, self.blocks_per_chunk)
+        pool = self.ranks.open_pool(shape, self.blocks_per_chunk)
         transfers = open_transfers(caches, pool, self.settings.transfer, may_fall_back=is_tested())
         if parallel.rank == 0:
             logger.info(
@@ -73,7 +78,7 @@ class KVFerrySpec(vllm.OffloadingSpec):
     def _size(self, block_bytes: BlockBytes) -> CPUOffloadingSpec:
         return CPUOffloadingSpec(
             OffloadingConfig(
-                block_bytes=block_bytes,
+                block_bytes=self.ranks.parts(block_bytes),
                 host_bytes=self.settings.host.bytes,
                 blocks_per_chunk=self.blocks_per_chunk,
                 policy=self.settings.policy.name,

@@ -4,7 +4,7 @@ from kvferry_vllm.versions import interface_error
 
 try:
     from vllm.config import VllmConfig
-    from vllm.distributed import get_pp_group
+    from vllm.distributed import get_pp_group, get_tp_group
     from vllm.distributed.kv_transfer.kv_connector.v1.base import (
         KVConnectorHandshakeMetadata,
         KVConnectorRole,
@@ -75,4 +75,5 @@ __all__ = [
     "VllmConfig",
     "get_offload_group_idx",
     "get_pp_group",
+    "get_tp_group",
 ]

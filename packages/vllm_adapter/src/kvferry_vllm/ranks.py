@@ -1,0 +1,54 @@
+"""How an engine's ranks divide, or share, the host pool."""
+
+from typing import Any
+
+import torch
+
+from kvferry.backends.memory import check_memory
+from kvferry.specs.offloading import BlockBytes
+from kvferry.specs.pool import PoolShape
+from kvferry_kernels.pool import HostPool
+from kvferry_vllm import vllm_api as vllm
+
+
+class Ranks:
+    """Each rank has its own part of the pool, unless all hold the same pages, as with MLA.
+
+    Then the ranks of a node map one part. vLLM has the first of them store, and all load.
+    """
+
+    def __init__(self, config: vllm.OffloadingConfig) -> None:
+        self._parallel = parallel = config.parallel
+        self._rank = parallel.rank % parallel.world_size
+        # vLLM 0.34 does not say, and then shares pages only on a single node.
+        self._per_node: int = getattr(parallel, "local_world_size", parallel.world_size)
+        self._per_part = self._per_node if config.replicated_layout else 1
+        # vLLM tells a dense model's replica that it is alone, but leaves it its place on the
+        # node. So the first replica that does not fit beside those before it is refused.
+        self.replicas_on_node = (parallel.data_parallel_rank_local or 0) + 1
+
+    def gather_block_bytes(self, sizes: list[int]) -> BlockBytes:
+        """Every rank's sizes, from this one's. The ranks of a pipeline stage have equal ones."""
+        stages = self._parallel.pp_size
+        by_stage = _all_gather(sizes, vllm.get_pp_group()) if stages > 1 else [sizes]
+        return [stage for stage in by_stage for _ in range(self._parallel.world_size // stages)]
+
+    def parts(self, block_bytes: BlockBytes) -> BlockBytes:
+        """The sizes of the ranks that have a part of their own."""
+        return block_bytes[:: self._per_part]
+
+    def open_pool(self, shape: PoolShape, blocks_per_chunk: int) -> HostPool:
+        on_this_node = shape.total_bytes * self._per_node // self._parallel.world_size
+        check_memory(on_this_node, self.replicas_on_node)
+        part, place = divmod(self._rank, self._per_part)
+        own = None if place else HostPool(shape, part, blocks_per_chunk)
+        paths = []
+        if self._per_part > 1:
+            paths = _all_gather(own and own.backing.path, vllm.get_tp_group())
+        return own or HostPool(shape, part, blocks_per_chunk, path=paths[self._rank - place])
+
+
+def _all_gather(value: object, group: Any) -> list[Any]:
+    values = [None] * group.world_size
+    torch.distributed.all_gather_object(values, value, group.cpu_group)
+    return values

@@ -1,0 +1,123 @@
+"""vLLM's real scheduler and connector, with a script in place of the model's forward pass.
+
+It serves what the CPU platform cannot run. Each position's KV is a hash of the tokens that it
+depends on, and every step checks all that attention would read. The checkpoint's last layer
+plays an EAGLE drafter's, whose KV at a position also depends on the token after it.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+
+from kvferry_vllm.cpu_platform.worker import TorchCpuWorker
+from tests.vllm_adapter.checkpoints import VOCABULARY_SIZE
+from tests.vllm_adapter.offloading import Probe
+
+WORKER = f"{__name__}.ScriptedWorker"
+
+
+def prefix_hashes(tokens):
+    hashes, value = [], 1
+    for token in tokens:
+        value = (value * 31 + token) % 1_000_003 + 1
+        hashes.append(value)
+    return hashes
+
+
+def next_token(tokens):
+    return 3 + prefix_hashes(tokens)[-1] % (VOCABULARY_SIZE - 3)
+
+
+@dataclass
+class Sequence:
+    tokens: list
+    block_ids: list
+    computed: int
+
+
+class ScriptedWorker(TorchCpuWorker, Probe):
+    def init_device(self):
+        super().init_device()
+        self.sequences, self.wrong_layers = {}, set()
+
+    def get_kv_cache_layer_configs(self):
+        return self._with_a_drafter(super().get_kv_cache_layer_configs())
+
+    def get_kv_cache_spec(self):
+        """vLLM 0.34's name for it."""
+        return self._with_a_drafter(super().get_kv_cache_spec())
+
+    def _with_a_drafter(self, layers):
+        self.drafter = list(layers)[-1]
+        return {**layers, self.drafter: replace(layers[self.drafter], is_draft=True)}
+
+    def take_wrong_layers(self):
+        wrong, self.wrong_layers = self.wrong_layers, set()
+        return wrong
+
+    @torch.inference_mode()
+    def execute_model(self, step):
+        connector = self.model_runner.kv_connector
+        self._follow(step)
+        if not step.total_num_scheduled_tokens:
+            return connector.no_forward(step)
+        connector.pre_forward(step)
+        names = list(step.num_scheduled_tokens)
+        sampled = [self._forward(name, step) for name in names]
+        self.sampling = [name for name, tokens in zip(names, sampled, strict=True) if tokens]
+        output = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, **_index(names))
+        output.kv_connector_output = connector.post_forward(step.finished_req_ids)
+        return output
+
+    def take_draft_token_ids(self):
+        """A right guess, then a wrong one."""
+        guesses = [next_token(self.sequences[name].tokens) for name in self.sampling]
+        return DraftTokenIds(self.sampling, [[guess, 0] for guess in guesses])
+
+    def _follow(self, step):
+        for new in step.scheduled_new_reqs:
+            block_ids = [list(ids) for ids in new.block_ids]
+            self.sequences[new.req_id] = Sequence(
+                list(new.prefill_token_ids), block_ids, new.num_computed_tokens
+            )
+        old = step.scheduled_cached_reqs
+        for name, added, computed in zip(
+            old.req_ids, old.new_block_ids, old.num_computed_tokens, strict=True
+        ):
+            self.sequences[name].computed = computed
+            for ids, more in zip(self.sequences[name].block_ids, added or (), strict=False):
+                ids += more
+
+    def _forward(self, name, step):
+        sequence, drafts = self.sequences[name], step.scheduled_spec_decode_tokens.get(name, [])
+        start, sampled = sequence.computed, []
+        end = start + step.num_scheduled_tokens[name]
+        if end - len(drafts) == len(sequence.tokens):
+            for draft in [*drafts, None]:
+                sampled.append(next_token(sequence.tokens + sampled))
+                if draft != sampled[-1]:
+                    break
+        sequence.tokens += sampled
+        # Rejected drafts leave KV that belongs to no prefix.
+        hashes = torch.tensor(prefix_hashes(sequence.tokens) + [-1] * len(drafts)).float()
+        modules = self.vllm_config.compilation_config.static_forward_context
+        groups = self.model_runner.kv_cache_config.kv_cache_groups
+        for group, block_ids in zip(groups, sequence.block_ids, strict=True):
+            for layer in group.layer_names:
+                window = modules[layer].sliding_window or end
+                positions = torch.arange(max(0, start - window + 1), end)
+                values = hashes[positions + (layer == self.drafter), None, None]
+                cache, fresh = modules[layer].kv_cache, positions >= start
+                blocks, places = torch.tensor(block_ids)[positions // 16], positions % 16
+                cache[blocks[fresh], :, places[fresh]] = values[fresh]
+                if (cache[blocks, :, places] != values).any():
+                    self.wrong_layers.add(layer)
+        return sampled
+
+
+def _index(names):
+    """vLLM 0.34 wants this beside the list."""
+    if "req_id_to_index" not in ModelRunnerOutput.__dataclass_fields__:
+        return {}
+    return {"req_id_to_index": {name: index for index, name in enumerate(names)}}

@@ -1,0 +1,114 @@
+"""Engines of two ranks, each a process of its own."""
+
+import os
+import signal
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+from kvferry import KVFerryError
+from kvferry.specs.pool import PoolShape
+from kvferry_vllm.ranks import Ranks
+from kvferry_vllm.spec import KVFerrySpec
+from tests.vllm_adapter.checkpoints import save_checkpoint
+from tests.vllm_adapter.engines import generate, random_prompt
+from tests.vllm_adapter.offloading import (
+    bare_spec,
+    connector,
+    forget,
+    manager,
+    offloading_engine,
+    same,
+)
+
+PROMPT = random_prompt(200)
+MIB = 1 << 20
+
+
+def check_restore(llm):
+    """Also overflows the pool, so that its last slot is used. Returns each rank's pool."""
+    for seed in range(1, 4):
+        generate(llm, random_prompt(900, seed))
+    cold = generate(llm, PROMPT)
+    forget(llm)
+    restored = generate(llm, PROMPT)
+    assert (cold.num_cached_tokens, restored.num_cached_tokens) == (0, 192)
+    assert same(restored, cold)
+    pools = llm.collective_rpc("describe_pool")
+    # A stage with no layer of the last slot's group writes nothing there.
+    assert any(pool["last_slot_is_used"] for pool in pools)
+    forget(llm)
+    llm.collective_rpc("zero_host_pool")
+    assert not same(generate(llm, PROMPT), cold)
+    return pools
+
+
+def test_tensor_parallel_ranks_share_one_budget(checkpoint):
+    way_in = connector("host.size=1MiB")
+    with offloading_engine(checkpoint("llama"), way_in, tensor_parallel_size=2) as llm:
+        pools = check_restore(llm)
+    assert [pool["size"] for pool in pools] == [MIB // 2] * 2
+    assert pools[0]["inode"] != pools[1]["inode"]
+
+
+def test_pipeline_stages_of_unequal_size(tmp_path):
+    """One stage has two layers, and the other has one, and none of the full-attention group."""
+    layer_types = ["sliding_attention", "full_attention", "sliding_attention"]
+    model = save_checkpoint("gemma3", tmp_path, num_hidden_layers=3, layer_types=layer_types)
+    with offloading_engine(model, connector("host.size=1MiB"), pipeline_parallel_size=2) as llm:
+        pools = check_restore(llm)
+    assert sorted(sum(pool["block_bytes"]) for pool in pools) == [8192, 16384]
+    assert 0.9 * MIB < sum(pool["size"] for pool in pools) <= MIB
+
+
+def test_mla_pages_are_kept_once_and_a_kill_leaves_nothing(checkpoint):
+    shared_memory = set(Path("/dev/shm").iterdir())
+    way_in = connector("host.size=4608KiB")
+    with offloading_engine(checkpoint("deepseek_v3"), way_in, tensor_parallel_size=2) as llm:
+        first, second = check_restore(llm)
+        assert manager(llm).backend.shape.num_rows == 4608 * 1024 // (2 * 16 * 576 * 4)
+        assert (first["inode"], first["size"]) == (second["inode"], 4608 * 1024)
+        assert holders(first["inode"], (first["pid"], second["pid"], os.getpid())) == 2
+        for pool in (first, second):
+            os.kill(pool["pid"], signal.SIGKILL)
+        deadline = time.monotonic() + 30
+        while holders(first["inode"], (first["pid"], second["pid"])):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+    left = set(Path("/dev/shm").iterdir()) - shared_memory
+    assert not [path for path in left if path.stat().st_size == first["size"]]
+
+
+def holders(inode, pids):
+    """How many of these processes map the pool."""
+
+    def maps(pid):
+        try:
+            return Path(f"/proc/{pid}/maps").read_text()
+        except OSError:
+            return ""
+
+    return sum(f" {inode} " in maps(pid) for pid in pids)
+
+
+@pytest.fixture(scope="module")
+def config(checkpoint):
+    """What vLLM hands to a spec."""
+    with offloading_engine(checkpoint("llama"), bare_spec()):
+        return get_kv_transfer_group().connector_worker.spec.config
+
+
+def test_the_bare_spec_refuses_pipeline_stages_and_names_the_connector(config):
+    spec = KVFerrySpec(replace(config, parallel=replace(config.parallel, pp_size=2, world_size=2)))
+    with pytest.raises(KVFerryError, match="KVFerryConnector"):
+        spec.get_manager()
+
+
+def test_replicas_that_fit_alone_but_not_together_are_refused(config):
+    quarter = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+    eighth = replace(config, parallel=replace(config.parallel, data_parallel_rank_local=7))
+    with pytest.raises(KVFerryError, match="8 data-parallel replicas of"):
+        Ranks(eighth).open_pool(PoolShape(1, (1,), ((quarter,),)), 1)
