@@ -15,6 +15,8 @@ nox.options.sessions = ["lint", "types", f"core-{THIS_PYTHON}", "kernels", "vllm
 
 def install(session: nox.Session, group: str, packages: int, *requirements: str) -> None:
     """A dependency group, and the first few of our packages."""
+    # Without bytecode, every engine process would spend 15 s compiling vLLM's source again.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     tools = nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), group)
     editable = [f"--editable={package}" for package in PACKAGES[:packages]]
     session.install(*tools, *editable, *requirements)

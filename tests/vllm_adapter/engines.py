@@ -8,6 +8,7 @@ from unittest import mock
 
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.platforms import current_platform
 
 from kvferry_vllm.cpu_platform import LOCAL_ONLY_ENVIRONMENT
@@ -40,6 +41,8 @@ def engine(model, **engine_args):
             with _fewer_collections(), _transformers_left_alone(engine_args["enforce_eager"]):
                 llm = LLM(str(model), **engine_args)
         except Exception:
+            # vLLM 0.34 would hand a failed start's connector to the next engine.
+            ensure_kv_transfer_shutdown()
             cleanup_dist_env_and_memory()
             raise
         try:

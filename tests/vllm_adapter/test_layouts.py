@@ -11,6 +11,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from kvferry.specs.layouts import LAYOUTS, PageShape
 from kvferry_kernels.allocate import allocate_cache
 from kvferry_kernels.detect import detect_layer
+from kvferry_vllm.versions import installed_version
 
 LAYERS, BLOCKS, HEADS, HEAD_SIZE = 3, 5, 4, 128
 QUANT = interface.KVQuantMode
@@ -88,6 +89,7 @@ def test_a_backends_cache_is_the_layout_in_the_table(backend, fields, layout, or
     check(spec, backend.get_name(), layout, order, head_size_v=spec.head_size_v)
 
 
+@pytest.mark.skipif(installed_version().startswith("0.34."), reason="vLLM 0.34 has no such pages")
 @pytest.mark.parametrize("order", ["LBHNC", "LBNHC"])
 def test_padded_kernel_blocks(order):
     sizes = {"page_size_padded": 32 * HEADS * HEAD_SIZE * 4 + 512}
