@@ -104,8 +104,10 @@ def _notes(plan: Plan, settings: PlanSettings) -> Iterator[str]:
         yield "vLLM serves a float32 checkpoint in 16 bits. To keep 32, set dtype=float32."
     if fields.get("index_topk") and plan.cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2"):
         yield "FlashMLA's sparse backend turns fp8 into the larger kv_cache_dtype=fp8_ds_mla."
+    if not plan.kv_bytes_per_token:
+        yield "Without attention layers, vLLM caches prefixes only with --enable-prefix-caching."
     if plan.replicated:
-        yield "All ranks hold the same MLA pages, so a node keeps one copy of them."
+        yield "The ranks hold the same MLA pages, and the pool one copy, if they are on one node."
     elif (copies := _copies(plan)) > 1:
         yield f"With tp={settings.tp}, ranks repeat KV heads: the pool holds {copies:g} copies."
 

@@ -13,7 +13,8 @@ CACHE_DTYPES = (
     *("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla"),
     *("fp8_per_token_head", "int8_per_token_head", "nvfp4"),
 )
-_SPEED = re.compile(r"(?P<size>.*?)(?:(?P<bits>bit|(?<![a-z])b|(?<=[A-Z]i)b)|B)?(?:/s|ps)?")
+# Networks are quoted in bits: 100Gb/s, 100Gbps, 100Gbit/s.
+_SPEED = re.compile(r"(?P<size>.*?)(?:(?P<bits>bit(?:/s)?|bps|(?<=[KMGT])b(?:/s)?)|/s|ps)?")
 
 
 @dataclass

@@ -60,6 +60,7 @@ FAMILIES: Mapping[str, Family] = {
     "glm4": Family({"head_dim": 128, "num_key_value_heads": 2}),
     "glm4_moe": Family({"num_key_value_heads": 8}),
     "gpt_oss": Family({"head_dim": 64, "num_key_value_heads": 8, **_windows(128, 2)}),
+    "kimi_linear": Family({"mamba_ssm_cache_dtype": "float32"}, mla=True, state="kda"),
     "llama": Family(sizes=(32, 32, 4096, 2048)),
     "llama4_text": Family(
         {

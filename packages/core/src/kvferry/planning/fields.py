@@ -28,14 +28,21 @@ _OTHER_NAMES = {
     "mamba_d_conv": ("conv_kernel",),
     "mamba_expand": ("expand",),
     "mamba_ssm_cache_dtype": ("mamba_ssm_dtype",),
+    "linear_num_heads": ("linear_attn_config.num_heads",),
+    "linear_head_dim": ("linear_attn_config.head_dim",),
+    "linear_conv_kernel_dim": ("linear_attn_config.short_conv_kernel_size",),
 }
 # In a family that is not listed, these show a cache other than plain attention.
 _UNUSUAL = re.compile(
     r"mamba|ssm_|state_size|conv_kernel|linear_(attn|conv|num|key)|kv_lora_rank|compress_r"
     r"|block_(configs|types)|cross_attention|^swa_|_swa|hybrid|attn_(layer|type|config)|^index_"
-    r"|attention_(layers|types|other|window|chunk)|num_attention_groups|global_(head|key|attn)"
+    r"|attention_(layers|types|other|window|chunk)|num_attention_groups|global_(head|key)"
     r"|use_cla$|total_ut_steps|sparse_attention|layer_group_size|mb_per_layer|window_size"
-    r"|full_attention_interval|sliding_window_(pattern|size|period)|interleaved_sliding"
+    r"|recurrent|_loops?$"
+)
+# These matter only if there is no `layer_types` to spell out their effect.
+_LAYER_PATTERNS = re.compile(
+    r"full_attention_interval|sliding_window_(pattern|period)|interleaved_sliding|global_attn"
 )
 
 
@@ -59,6 +66,8 @@ class ModelFields:
         # A nested config that does not name its type has the usual one of its parent.
         if "model_type" not in values and f"{config.get('model_type')}_text" in FAMILIES:
             values = {**values, "model_type": f"{config['model_type']}_text"}
+        if isinstance(linear := values.get("linear_attn_config"), dict):
+            values = {**values, **{f"linear_attn_config.{key}": linear[key] for key in linear}}
         fields = cls(model, values, config, path)
         fields._check_is_sizable()
         return fields
@@ -136,11 +145,13 @@ class ModelFields:
         no_cache = "A model that reads both ways keeps no KV cache"
         if self.get("use_bidirectional_attention") in (True, "all"):
             raise self.error("use_bidirectional_attention", "is set", no_cache)
-        if "bert" in self.model_type and not self.get("is_decoder"):
-            raise self.error("model_type", f"is {self.model_type}, an encoder", no_cache)
         if self.is_known:
             return
+        like_bert = self.model_type.endswith("bert") or "type_vocab_size" in self.values
+        if like_bert and not self.get("is_decoder"):
+            raise self.error("model_type", f"is {self.model_type}, an encoder", no_cache)
         for name, value in self.values.items():
-            if value and _UNUSUAL.search(name):
+            unread_pattern = _LAYER_PATTERNS.search(name) and not self.get("layer_types")
+            if value and (unread_pattern or _UNUSUAL.search(name)):
                 problem = f"shapes the cache in a way that is not known for {self.model_type}"
                 raise self.unsupported(name, problem)

@@ -12,6 +12,7 @@ from kvferry.specs import (
     KVCacheGroupSpec,
     KVCacheSpec,
     MambaSpec,
+    MLAAttentionSpec,
     UniformTypeKVCacheSpecs,
 )
 from kvferry.specs.cache import PaddedSpec, ceil_div
@@ -21,6 +22,8 @@ Specs = dict[str, KVCacheSpec]
 
 # Layer counts closer than this ratio make one group each; the smaller is padded on the device.
 _NEARLY_EQUAL = 1.5
+# MLA's kernels want a grown block to be a multiple of this many tokens.
+_MLA_STEP = 128
 
 
 def cache_groups(layers: Layers) -> list[KVCacheGroupSpec]:
@@ -76,8 +79,9 @@ def _with_room_for_states(specs: Specs) -> Specs:
     states = [spec for spec in specs.values() if isinstance(spec, MambaSpec)]
     if not states:
         return specs
-    page = max(spec.page_size_bytes for spec in specs.values() if isinstance(spec, AttentionSpec))
-    block_size = states[0].block_size * ceil_div(states[0].page_size_bytes, page)
+    attention = next(spec for spec in specs.values() if isinstance(spec, AttentionSpec))
+    step = max(attention.block_size, _MLA_STEP if isinstance(attention, MLAAttentionSpec) else 1)
+    block_size = step * ceil_div(states[0].page_size_bytes, step * attention.bytes_per_token)
     return {name: spec.copy_with_new_block_size(block_size) for name, spec in specs.items()}
 
 

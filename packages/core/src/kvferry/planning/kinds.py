@@ -19,7 +19,8 @@ class Kind(StrEnum):
 
 
 _LAYER_TYPES = {
-    **dict.fromkeys(("full_attention", "attention", "deepseek_sparse_attention"), Kind.FULL),
+    **dict.fromkeys(("full_attention", "attention"), Kind.FULL),
+    **dict.fromkeys(("indexed_attention", "deepseek_sparse_attention"), Kind.FULL),
     **dict.fromkeys(("mamba", "linear_attention", "conv"), Kind.STATE),
     **dict.fromkeys(("mlp", "moe"), Kind.NONE),
     "sliding_attention": Kind.WINDOW,
@@ -100,6 +101,8 @@ def _recurrent_kinds(fields: ModelFields, count: int) -> list[Kind]:
         return _every(interval, Kind.STATE, count)
     if (full := fields.optional_list("full_attn_idxs")) is not None:
         return [Kind.FULL if layer in full else Kind.STATE for layer in range(count)]
+    if (recurrent := fields.optional_list("linear_attn_config.kda_layers")) is not None:
+        return [Kind.STATE if layer in recurrent else Kind.FULL for layer in range(1, count + 1)]
     raise fields.error("layer_types", "is missing", "Add it to a copy of the config")
 
 

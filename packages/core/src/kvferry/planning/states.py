@@ -56,9 +56,19 @@ def _gated_delta_net(fields: ModelFields, tp: int) -> Shapes:
     return (fields.count("linear_conv_kernel_dim") - 1, channels), (value_heads, value, key)
 
 
+def _kda(fields: ModelFields, tp: int) -> Shapes:
+    heads, size = per_rank(fields, "linear_num_heads", tp), fields.count("linear_head_dim")
+    return (fields.count("linear_conv_kernel_dim") - 1, 3 * heads * size), (heads, size, size)
+
+
 def _short_conv(fields: ModelFields, tp: int) -> Shapes:
     width = "conv_dim" if fields.get("conv_dim") else "hidden_size"
     return ((fields.count("conv_L_cache", least=2) - 1, per_rank(fields, width, tp)),)
 
 
-_SHAPES = {"mamba2": _mamba2, "gated_delta_net": _gated_delta_net, "short_conv": _short_conv}
+_SHAPES = {
+    "mamba2": _mamba2,
+    "gated_delta_net": _gated_delta_net,
+    "kda": _kda,
+    "short_conv": _short_conv,
+}

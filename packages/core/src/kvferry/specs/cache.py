@@ -96,7 +96,7 @@ class KVCacheSpec(ABC):
         if not specs:
             raise SpecError(f"{cls.__name__}.merge needs at least one spec.")
         classes = {type(spec) for spec in specs}
-        if len(classes) > 1 or not isinstance(specs[0], cls):
+        if classes != {cls}:
             names = " and ".join(sorted(kind.__name__ for kind in classes))
             raise SpecError(
                 f"{cls.__name__}.merge cannot merge {names}. Merge each class on its own."
