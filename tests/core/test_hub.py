@@ -1,0 +1,121 @@
+import os
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from kvferry import KVFerryError
+from kvferry.planning.hub import load_config
+
+PATH = "/owner/name/resolve/main/config.json"
+FOUND = (200, {}, b'{"n_layer": 2}')
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.tokens.append(self.headers["Authorization"])
+        status, headers, body = self.server.answers.get(self.path, (404, {}, b""))
+        self.send_response(status)
+        for header in headers.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def loopback_server():
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.answers, server.tokens = {}, []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGINGFACE_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.chdir(tmp_path)
+    with loopback_server() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        yield server
+
+
+def test_a_name_is_fetched_once_with_the_saved_token(hub, tmp_path):
+    (tmp_path / "token").write_text("saved\n")
+    hub.answers[PATH.replace("main", "refs%2Fpr%2F1")] = FOUND
+    assert load_config("owner/name", "refs/pr/1") == {"n_layer": 2}
+    assert hub.tokens == ["Bearer saved"]
+
+
+def test_the_token_follows_a_redirect_only_within_the_hub(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "mine")
+    with loopback_server() as other:
+        hub.answers[PATH] = (307, {"Location": "/moved"}, b"")
+        hub.answers["/moved"] = (302, {"Location": f"{other.url}/file"}, b"")
+        other.answers["/file"] = FOUND
+        assert load_config("owner/name") == {"n_layer": 2}
+    assert (hub.tokens, other.tokens) == (["Bearer mine"] * 2, [None])
+
+
+def test_a_broken_token_is_not_shown(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "secret\nvalue")
+    with pytest.raises(KVFerryError, match="HF_TOKEN") as caught:
+        load_config("owner/name")
+    assert "secret" not in str(caught.value)
+
+
+def test_the_cache_comes_first_and_is_all_there_is_offline(hub, tmp_path, monkeypatch):
+    repository = tmp_path / "hub/models--owner--name"
+    for path, text in {"refs/main": "abc", "snapshots/abc/config.json": '{"n_layer": 3}'}.items():
+        (repository / path).parent.mkdir(parents=True)
+        (repository / path).write_text(text)
+    assert load_config("owner/name") == load_config("owner/name", "abc") == {"n_layer": 3}
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(KVFerryError, match="HF_HUB_OFFLINE is set"):
+        load_config("owner/other")
+    assert hub.tokens == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ((401, {"X-Error-Code": "GatedRepo"}, b""), "is gated"),
+        ((401, {}, b""), "no such model"),
+        ((404, {"X-Error-Code": "EntryNotFound"}, b""), "has no config.json"),
+        ((404, {"X-Error-Code": "RevisionNotFound"}, b""), "no revision=main"),
+        ((503, {}, b""), "HTTP 503"),
+        ((200, {}, b"<html>"), "not valid JSON"),
+        ((200, {}, b"[]"), "must be a JSON object"),
+    ],
+)
+def test_a_refusal_is_explained(hub, answer, message):
+    hub.answers[PATH] = answer
+    with pytest.raises(KVFerryError, match=message):
+        load_config("owner/name")
+
+
+def test_a_hub_that_hangs_up_is_explained(monkeypatch):
+    monkeypatch.setattr(Handler, "do_GET", lambda self: None)
+    with pytest.raises(KVFerryError, match=r"Cannot reach http://127\.0\.0\.1"):
+        load_config("owner/name")
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [(".", "has no config.json"), ("./absent", "does not exist"), ("a.json", "does not exist")],
+)
+def test_a_path_is_not_taken_for_a_name(hub, model, message):
+    with pytest.raises(KVFerryError, match=message):
+        load_config(model)
+    assert hub.tokens == []
