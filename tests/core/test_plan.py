@@ -48,6 +48,9 @@ def groups(document):
         (CONFIGS["falcon"], 32 * 2 * 64 * 2),
         (CONFIGS["deepseek_v3"], 61 * 576 * 2),
         (CONFIGS["deepseek_v32"], 61 * (576 * 2 + 132)),
+        (edited("deepseek_v32", index_topk_freq=4), 61 * 576 * 2 + 16 * 132),
+        (edited("deepseek_v32", index_topk_pattern="FSSF"), 61 * 576 * 2 + 59 * 132),
+        (edited("deepseek_v3", use_mla=False, v_head_dim=0), 61 * 2 * 7168 * 2),
         (CONFIGS["nemotron_h"], 4 * 2 * 8 * 128 * 2),
         (edited("llama", head_dim=None), 128 * KiB),
         (edited("llama", model_type="brand_new"), 128 * KiB),
@@ -142,7 +145,7 @@ def test_the_real_backend_holds_exactly_the_conversations_promised(family):
     plan = Plan(ModelFields.of(CONFIGS[family], family), settings)
     prefix, backend, held = plan.prefix(3000, "max_model_len"), CPUBackend(plan.pool), 0
     chunks = [group for group, count in enumerate(prefix.chunks) for _ in range(count)]
-    while not backend.shortfall(chunks):
+    while backend.count_fitting(chunks) == len(chunks):
         backend.allocate(chunks)
         held += 1
     assert plan.count_held(prefix) == held > 1
@@ -189,6 +192,7 @@ def test_what_the_plan_assumes_is_noted(plan, config, settings, note):
         (edited("llama", model_type="xlm-roberta", type_vocab_size=1), "an encoder"),
         (edited("llama", model_type="jamba", attn_layer_period=8), "attn_layer_period"),
         (edited("llama", model_type="dory", n_recurrent_loops=2), "n_recurrent_loops"),
+        (edited("llama", model_type="mimo_v2_flash", v_head_dim=64), "v_head_dim"),
         (edited("cohere2", model_type="brand_new"), "sliding_window_pattern"),
         (edited("llama", quantization_config={"kv_cache_quant_algo": "x"}), "quantization_config"),
         (edited("gpt2", n_layer="12"), 'n_layer is "12"'),

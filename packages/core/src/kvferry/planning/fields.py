@@ -38,7 +38,7 @@ _UNUSUAL = re.compile(
     r"|block_(configs|types)|cross_attention|^swa_|_swa|hybrid|attn_(layer|type|config)|^index_"
     r"|attention_(layers|types|other|window|chunk)|num_attention_groups|global_(head|key)"
     r"|use_cla$|total_ut_steps|sparse_attention|layer_group_size|mb_per_layer|window_size"
-    r"|recurrent|_loops?$"
+    r"|recurrent|_loops?$|v_head_dim"
 )
 # These matter only if there is no `layer_types` to spell out their effect.
 _LAYER_PATTERNS = re.compile(

@@ -96,7 +96,6 @@ def _attention(fields: ModelFields, settings: PlanSettings, kind: Kind) -> Atten
         "block_size": settings.block_size,
         "num_kv_heads": _kv_heads_per_rank(fields, settings),
         "head_size": _head_size(fields),
-        "head_size_v": fields.optional_count("v_head_dim"),
         "dtype": "uint8" if dtype in _QUANTISED_LAYOUTS else dtype,
     }
     if dtype in _QUANTISED_LAYOUTS:
