@@ -21,6 +21,12 @@ def test_groups_are_mixed_in_the_order_of_their_ends():
     assert follow(groups, first, later) == (list("aAbcBd"), [], [1, 0, 1, 1, 0, 1])
 
 
-def test_part_filled_and_rehashed_keys_stay_off_the_chain():
-    batches = [("a", 0, 16)], [("tail", 0, 24)], [("again", 0, 16)], [("b", 0, 32)]
-    assert follow({0: Group(0, 16)}, *batches)[:2] == (["a", "b"], ["tail", "again"])
+def test_a_part_filled_chunk_stays_off_the_chain():
+    batches = [("a", 0, 16)], [("tail", 0, 24)], [("b", 0, 32)]
+    assert follow({0: Group(0, 16)}, *batches)[:2] == (["a", "b"], ["tail"])
+
+
+def test_a_rehashed_key_replaces_the_old_one_and_those_after_it():
+    first = [("a", 0, 16), ("b", 0, 32), ("c", 0, 48)]
+    assert follow({0: Group(0, 16)}, first, [("B", 0, 32)])[:2] == (["a", "B"], [])
+    assert follow({0: Group(0, 16)}, first, [("B", 0, 32)], [("C", 0, 48)])[0] == ["a", "B", "C"]

@@ -81,13 +81,25 @@ class Chain:
         links = []
         for key, end in added:
             group = self._groups[vllm.get_offload_group_idx(key)]
-            # Off the chain are part-filled chunks, and keys that vLLM hashed again for a
-            # resumed request.
-            if end % group.tokens_per_chunk or end <= self._end:
+            if end % group.tokens_per_chunk:
                 self.request.add_loose_key(key, group.number)
+            elif end <= self._end:
+                self._start_over()
+                return
             else:
                 links.append((end, group.number, key))
         if links:
             ends, groups, keys = zip(*sorted(links), strict=True)
             self.request.extend(keys, groups)
             self._end = ends[-1]
+
+    def _start_over(self) -> None:
+        """vLLM has hashed a resumed request again. A new key outdates its group's from there on."""
+        current: dict[tuple[int, int], vllm.OffloadKey] = {}
+        for key, end in self._ends.items():
+            group = vllm.get_offload_group_idx(key)
+            if (group, end) in current:
+                current = {(g, e): k for (g, e), k in current.items() if g != group or e < end}
+            current[group, end] = key
+        self.request, self._end = Request(reaches=self.request.reaches), 0
+        self._extend([(key, end) for (_, end), key in current.items()])

@@ -49,6 +49,6 @@ class Ranks:
 
 
 def _all_gather(value: object, group: Any) -> list[Any]:
-    values = [None] * group.world_size
+    values: list[Any] = [None] * group.world_size
     torch.distributed.all_gather_object(values, value, group.cpu_group)
     return values

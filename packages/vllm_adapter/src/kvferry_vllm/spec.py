@@ -68,7 +68,7 @@ class KVFerrySpec(vllm.OffloadingSpec):
             logger.info(
                 "kvferry: %s of host memory holds %s tokens; policy %s; copy path %s on %s.",
                 format_size(shape.total_bytes),
-                f"{self._tokens_held(shape.num_rows, shape.slots_per_row):,}",
+                f"{shape.tokens_held(n * self.blocks_per_chunk for n in self.tokens_per_block):,}",
                 self.settings.policy.name,
                 " and ".join(transfers.strategies),
                 next(cache.device for cache in caches if cache.layers),
@@ -95,11 +95,3 @@ class KVFerrySpec(vllm.OffloadingSpec):
             )
         one_rank = [config.worker_kv_bytes_per_block] * len(config.groups)
         return [one_rank] * config.parallel.world_size
-
-    def _tokens_held(self, num_rows: int, slots_per_row: Sequence[int]) -> int:
-        """If every group stores every position. Windows and states often need fewer."""
-        rows_per_token = sum(
-            1 / (slots * tokens * self.blocks_per_chunk)
-            for slots, tokens in zip(slots_per_row, self.tokens_per_block, strict=True)
-        )
-        return round(num_rows / rows_per_token)

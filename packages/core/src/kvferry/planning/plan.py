@@ -74,12 +74,7 @@ class Plan:
 
     @property
     def tokens_held(self) -> int:
-        """If every group stores every position."""
-        rows_per_token = sum(
-            1 / (slots * self._chunk_tokens(group))
-            for slots, group in zip(self.pool.slots_per_row, self.groups, strict=True)
-        )
-        return round(self.pool.num_rows / rows_per_token)
+        return self.pool.tokens_held(map(self._chunk_tokens, self.groups))
 
     def prefix(self, tokens: int, setting: str) -> Prefix:
         """Only whole chunks are stored, and a prefix resumes where those of all groups end."""

@@ -5,7 +5,7 @@ the common stock when it empties, so cache groups of unequal size share one budg
 size, a row is one slot. Every rank has the same rows and slots, each in its own bytes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -73,6 +73,11 @@ class PoolShape:
             for group, count in enumerate(self.slots_per_row)
         )
         return min(filled) / sum(self.row_bytes)
+
+    def tokens_held(self, tokens_per_chunk: Iterable[int]) -> int:
+        """If every group stores every position. Windows and states often need fewer."""
+        by_group = zip(self.slots_per_row, tokens_per_chunk, strict=True)
+        return round(self.num_rows / sum(1 / (slots * tokens) for slots, tokens in by_group))
 
     def offsets(self, rank: int, group: int, slots: NDArray[np.int64]) -> NDArray[np.int64]:
         """Where each slot starts in that rank's memory."""

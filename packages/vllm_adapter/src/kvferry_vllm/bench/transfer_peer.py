@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -75,7 +76,7 @@ class VllmMethod(Method):
         platform = SimpleNamespace(
             Stream=_Stub, current_stream=_Stub, stream=nullcontext, is_xpu=lambda: False
         )
-        stubs = {
+        stubs: dict[str, Any] = {
             "current_platform": platform,
             "PIN_MEMORY": False,
             "ops": SimpleNamespace(swap_blocks_batch=_Stub),
