@@ -1,4 +1,4 @@
 # The groups of everything that offloads. Types and defaults are in kvferry/config/schema.py.
 defaults:
-  - policy: lru
+  - policy: learned
   - tiers: host

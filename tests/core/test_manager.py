@@ -1,6 +1,7 @@
 import pytest
 
 from kvferry import CPUBackend, LookupResult, OffloadingEvent, OffloadingManager, Request
+from kvferry.managers.policies import POLICIES
 
 HIT, MISS, PENDING = LookupResult.HIT, LookupResult.MISS, LookupResult.PENDING
 
@@ -27,7 +28,7 @@ def cached(manager, text):
     return "".join(key[-1] if manager.lookup(key, request) is HIT else "-" for key in request.keys)
 
 
-@pytest.fixture(params=["lru", "arc"])
+@pytest.fixture(params=POLICIES)
 def manager(request):
     return make(4, request.param)
 

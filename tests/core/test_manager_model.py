@@ -1,6 +1,7 @@
 """The manager against a plain dict, over random requests that overlap in time."""
 
 from collections import Counter
+from itertools import count
 
 import numpy as np
 import pytest
@@ -17,6 +18,9 @@ from hypothesis.stateful import (
 
 from kvferry import CPUBackend, LookupResult, OffloadingManager, Request
 from kvferry.managers.policies import POLICIES
+from kvferry.managers.policies.learned import policy as learned
+from kvferry.managers.policies.learned import ranking
+from kvferry.managers.policies.learned.hazard import HazardModel
 from kvferry.specs.pool import PoolShape
 
 SHAPES = {
@@ -34,7 +38,9 @@ class Model(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.groups = range(len(self.shape.slots_per_row))
-        self.manager = OffloadingManager(CPUBackend(self.shape), self.policy, enable_events=True)
+        self.manager = OffloadingManager(
+            CPUBackend(self.shape), self.policy, enable_events=True, clock=count().__next__
+        )
         self.texts = {}
         self.forget()
 
@@ -82,6 +88,9 @@ class Model(RuleBasedStateMachine):
         if plan is None:
             return
         assert plan.keys == absent[: len(plan.keys) if partial else None]
+        if self.shape.ids_per_row == 1 and self.policy != "learned":
+            room = self.shape.num_rows - len(set(request.keys) & set(self.slots))
+            assert len(plan.keys) == min(len(absent), room), "only learned may refuse a store"
         assert kept.isdisjoint(plan.evicted_keys)
         for key in plan.evicted_keys:
             del self.slots[key]
@@ -165,7 +174,12 @@ class Model(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("policy", POLICIES)
-def test_the_manager_behaves_as_the_model(policy, shape):
+def test_the_manager_behaves_as_the_model(policy, shape, monkeypatch):
+    # So that learned ranks, in slices, and refuses stores within these few steps.
+    monkeypatch.setattr(learned, "_EVIDENCE", 0)
+    monkeypatch.setattr(ranking, "_SLICE", 2)
+    refit = HazardModel.refit
+    monkeypatch.setattr(HazardModel, "refit", lambda *given: list(refit(*given))[:0])
     run_state_machine_as_test(
         type("Machine", (Model,), {"policy": policy, "shape": SHAPES[shape]}),
         settings=settings(

@@ -32,7 +32,7 @@ _REFUSED = {
     "canonical_layout": "kvferry chooses the order of its own slots",
     "cache_policy_module_path": "choose one of kvferry's policies, as policy=arc",
     **dict.fromkeys(
-        ("store_threshold", "max_tracker_size"), "policy=arc favours prefixes that return"
+        ("store_threshold", "max_tracker_size"), "policy=learned decides what is worth storing"
     ),
     **dict.fromkeys(("async_init", "async_init_pin_pace"), "kvferry pins its pool at start"),
     **dict.fromkeys(("secondary_tiers", "tier_poll_interval_s", "backpressure"), _HOST_ONLY),

@@ -2,9 +2,12 @@
 
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from kvferry.specs.pool import PoolShape
+
+# The share of the pool that may lie in gaps before stores are scattered to fill them.
+_SPARE_GAPS = 0.02
 
 
 class CPUBackend:
@@ -40,15 +43,21 @@ class CPUBackend:
         kind = self._kinds[group]
         return self._num_gaps[kind] + len(self._free_rows) * self.shape.slots_per_row[kind]
 
-    def shortfall(self, groups: Sequence[int]) -> int:
-        """The fewest slots that must be freed before these chunks can fit; 0 if they do."""
+    def count_by_kind(self, groups: Sequence[int]) -> Mapping[int, int]:
         if self._one_slot_rows:
-            rows = len(groups)
-        else:
-            rows = sum(
-                -(-max(0, count - self._num_gaps[kind]) // self.shape.slots_per_row[kind])
-                for kind, count in Counter(map(self._kinds.__getitem__, groups)).items()
-            )
+            return {0: len(groups)}
+        return Counter(map(self._kinds.__getitem__, groups))
+
+    def shortfall(self, counts: Mapping[int, int]) -> int:
+        """The fewest slots to free before so many chunks of each kind fit well; 0 if they do.
+
+        It leaves a few gaps unused, so that most of a store gets rows of its own.
+        """
+        rows = 0
+        for kind, count in counts.items():
+            per_row, gaps = self.shape.slots_per_row[kind], self._num_gaps[kind]
+            spare = int(_SPARE_GAPS * self.shape.num_rows * per_row)
+            rows += -(-max(0, count - min(gaps, max(count % per_row, gaps - spare))) // per_row)
         return max(0, rows - len(self._free_rows))
 
     def count_fitting(self, groups: Sequence[int], kept: Collection[int] | None = None) -> int:
@@ -75,18 +84,20 @@ class CPUBackend:
 
     def allocate(self, groups: Sequence[int]) -> list[int]:
         """One slot per chunk. A group's slots ascend, so that neighbours share a DMA."""
-        if self.shortfall(groups):
+        if self.count_fitting(groups) < len(groups):
             raise ValueError(f"No room for {len(groups)} chunks. Free some slots first.")
         if self._one_slot_rows:
             first = len(self._free_rows) - len(groups)
             slots = sorted(self._free_rows[first:])
             del self._free_rows[first:]
             return slots
-        taken = {
-            group: iter(self._take(self._kinds[group], count))
-            for group, count in Counter(groups).items()
-        }
-        return [next(taken[group]) for group in groups]
+        counts = dict(self.count_by_kind(groups))
+        taken = {}
+        for kind in list(counts):
+            count = counts.pop(kind)
+            spare_rows = len(self._free_rows) - sum(map(self._rows_needed, counts, counts.values()))
+            taken[kind] = iter(self._take(kind, count, spare_rows))
+        return [next(taken[self._kinds[group]]) for group in groups]
 
     def free(self, slots: Iterable[int]) -> None:
         if self._one_slot_rows:
@@ -103,9 +114,16 @@ class CPUBackend:
                 self._num_gaps[kind] -= len(gaps)
                 self._free_rows.append(row)
 
-    def _take(self, kind: int, count: int) -> list[int]:
+    def _rows_needed(self, kind: int, count: int) -> int:
+        return -(-max(0, count - self._num_gaps[kind]) // self.shape.slots_per_row[kind])
+
+    def _take(self, kind: int, count: int, spare_rows: int) -> list[int]:
         open_rows = self._gaps[kind]
         slots: list[int] = []
+        # Chunks that come together leave together, so a row of their own empties at once.
+        for _ in range(min(count // self.shape.slots_per_row[kind], spare_rows)):
+            self._open_row(kind)
+            slots += open_rows.popitem()[1]
         while len(slots) < count:
             if not open_rows:
                 self._open_row(kind)

@@ -4,7 +4,7 @@ import time
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -199,16 +199,15 @@ class OffloadingManager:
         evicted: list[Key] = []
         for end, rank in parts:
             head = groups[: bisect_left(wanted, end)]
-            if not self.backend.shortfall(head):
-                continue
-            evicted += self._evict(head, request, rank if partial else None)
-            if self.backend.shortfall(head):
-                break
+            if head and self.backend.shortfall(counts := self.backend.count_by_kind(head)):
+                evicted += self._evict(counts, request, rank if partial else None)
+                if self.backend.count_fitting(head) < len(head):
+                    break
         self._announce(evicted, removed=True)
         return evicted
 
-    def _evict(self, groups: list[int], request: Request, newcomer: Any) -> list[Key]:
-        shortfall = self.backend.shortfall(groups)
+    def _evict(self, counts: Mapping[int, int], request: Request, newcomer: Any) -> list[Key]:
+        shortfall = self.backend.shortfall(counts)
         shared = {segment: end - start for segment, start, end in request.matches}
         pinned = self._filling.union(self._readers)
         evicted: list[Key] = []
@@ -224,7 +223,7 @@ class OffloadingManager:
                 most -= tail.size
                 self.backend.free(slots)
                 self._policy.evicted(tail)
-                shortfall = self.backend.shortfall(groups)
+                shortfall = self.backend.shortfall(counts)
             if not shortfall:
                 break
         for segment, count in losses.items():
@@ -246,7 +245,7 @@ class OffloadingManager:
         points = _resume_points(request, slots)
         claimed = []
         for start, end, rank in _bounds(parts, request.chain_length, extent):
-            segment = Segment(tuple(keys[start:end]), slots[start:end], rank, start, points)
+            segment = Segment(keys[start:end], slots[start:end], rank, start, points)
             if segment.size:
                 claimed.append(Match(segment, start, end))
         for segment, _, _ in reversed(claimed):

@@ -12,6 +12,9 @@ from itertools import compress, count
 from operator import ne
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 Key = Hashable
 
 HOLE = -1
@@ -25,14 +28,16 @@ class Segment:
 
     def __init__(
         self,
-        keys: tuple[Key, ...],
+        keys: Sequence[Key] | NDArray[np.object_],
         slots: "array[int]",
         rank: Any = None,
         start: int = 0,
         resume_points: Sequence[int] | None = None,
     ) -> None:
-        # The garbage collector stops visiting a tuple of bytes, but walks a list every time.
-        self.keys = keys
+        # The garbage collector would visit every key in a list: 25 ms for a million.
+        self.keys = (
+            keys.copy() if type(keys) is np.ndarray else np.fromiter(keys, object, len(keys))
+        )
         self.slots = slots
         self.size = len(slots) - slots.count(HOLE)
         self.rank = rank  # Belongs to the policy.
@@ -42,7 +47,7 @@ class Segment:
     def chunks(self) -> tuple[Sequence[Key], Sequence[int]]:
         """The keys that have a slot, and those slots."""
         if self.size == len(self.keys):
-            return self.keys, self.slots
+            return self.keys.tolist(), self.slots
         present = [slot != HOLE for slot in self.slots]
         return list(compress(self.keys, present)), list(compress(self.slots, present))
 
@@ -60,7 +65,7 @@ class Segment:
                 end = start + offset + 1
         tail = Segment(self.keys[start:], cut, self.rank)
         # The first key stays, even as a hole: the index knows the segment by it.
-        self.keys = self.keys[: max(end, 1)]
+        self.keys = self.keys[: max(end, 1)].copy()
         del slots[len(self.keys) :]
         self.size -= tail.size
         return tail
@@ -101,15 +106,15 @@ class SegmentIndex:
         if self._by_first_key.get(segment.keys[0]) is segment:
             del self._by_first_key[segment.keys[0]]
 
-    def match(self, chain: Sequence[Key]) -> list[Match]:
+    def match(self, chain: list[Key]) -> list[Match]:
         """Every segment that shares keys with `chain`, in chain order."""
         matches, end = [], 0
         # The scan goes on past a miss, as a chain's head can be gone while its tail is cached.
         for start in compress(count(), map(self._by_first_key.__contains__, chain)):
             if start >= end:
                 segment = self._by_first_key[chain[start]]
-                theirs = tuple(chain[start : start + len(segment.keys)])
-                end = start + _shared_length(segment.keys, theirs)
+                theirs = chain[start : start + len(segment.keys)]
+                end = start + _shared_length(segment.keys[: len(theirs)].tolist(), theirs)
                 matches.append(Match(segment, start, end))
         return matches
 
@@ -124,15 +129,15 @@ class SegmentIndex:
         dropped = segment.size if whole else length - segment.slots[:length].count(HOLE)
         segment.size -= dropped
         if segment.size:
-            segment.keys = segment.keys[length:]
+            segment.keys = segment.keys[length:].copy()
             segment.start += length
             del segment.slots[:length]
             self.add(segment)
         return dropped
 
 
-def _shared_length(ours: Sequence[Key], theirs: Sequence[Key]) -> int:
+def _shared_length(ours: list[Key], theirs: list[Key]) -> int:
     # Bisection would trust that keys are chained. Comparing them all can never give a wrong hit.
     if ours == theirs:
         return len(ours)
-    return next(compress(count(), map(ne, ours, theirs)), len(theirs))
+    return next(compress(count(), map(ne, ours, theirs)))

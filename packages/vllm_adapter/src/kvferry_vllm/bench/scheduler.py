@@ -27,6 +27,7 @@ _PEERS = {"vllm_lru": "lru", "vllm_arc": "arc"}
 _COSTS = {
     "seconds_per_request": ("µs a request", 1e6),
     "longest_call_seconds": ("longest call, ms", 1e3),
+    "full_collection_seconds": ("full GC, ms", 1e3),
     "bytes_per_block": ("bytes a block", 1),
 }
 

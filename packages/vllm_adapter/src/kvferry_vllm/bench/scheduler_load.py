@@ -8,6 +8,7 @@ from time import thread_time
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar, cast
 
+import numpy as np
 from vllm.v1.kv_offload import base
 
 from kvferry_vllm import vllm_api as vllm
@@ -25,6 +26,8 @@ class Cost(NamedTuple):
     requests: int
     seconds_per_request: float
     longest_call_seconds: float
+    full_collection_seconds: float
+    """What the manager's objects add to each full garbage collection, whoever causes it."""
     bytes_per_block: float
     loaded_per_request: float
     stored_per_request: float
@@ -38,10 +41,14 @@ def measure(manager: vllm.OffloadingManager, blocks: int, chain_blocks: int) -> 
     driver, requests = _Driver(manager), max(_LEAST_REQUESTS, _TURNOVERS * blocks // chain_blocks)
     for _ in range(requests):
         driver.serve(*traffic.next_request())
+    start = thread_time()
+    gc.collect()
+    collection = thread_time() - start
     return Cost(
         requests,
         driver.seconds / requests,
         driver.longest,
+        collection,
         _bytes_held(manager) / blocks,
         driver.loaded / requests,
         driver.stored / requests,
@@ -116,11 +123,13 @@ class _Driver:
 
 def _bytes_held(root: object) -> int:
     """The size of every object that `root` leads to, keys included, code aside."""
-    total, seen, waiting = 0, set(), [root]
+    total, seen = 0, set()
+    waiting: list[Any] = [root]
     while waiting:
         item = waiting.pop()
         if id(item) not in seen and not isinstance(item, (type, ModuleType, FunctionType)):
             seen.add(id(item))
             total += sys.getsizeof(item)
-            waiting += gc.get_referents(item)
+            holds_keys = isinstance(item, np.ndarray) and item.dtype == object
+            waiting += list(item) if holds_keys else gc.get_referents(item)
     return total

@@ -11,27 +11,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvferry.managers.policies.learned.outcomes import NUM_FEATURES, NUM_VALUES, Table
+from kvferry.managers.policies.learned.outcomes import Table
+from kvferry.managers.policies.learned.stretches import NUM_FEATURES, NUM_VALUES
 
 Floats = NDArray[np.float64]
 
 _BINS = 24
-_EDGES = np.concatenate(([0], np.geomspace(2, 86_400, _BINS)))
+_EDGES = np.concatenate(([0], np.geomspace(0.4, 86_400, _BINS)))
 _WIDTHS = np.diff(_EDGES)
-_BIN_NUMBERS = np.arange(_BINS)
-_FIRST_CURVES = np.arange(NUM_FEATURES) * NUM_VALUES
+_DISTANCE = np.abs(np.arange(_BINS)[:, None] - np.arange(_BINS))
+# Lets a bin with few reuses borrow from the nearest that have some.
+_NEIGHBOURS = 0.2**_DISTANCE
+_FIRST_CURVES = np.arange(NUM_FEATURES)[:, None] * NUM_VALUES
+# Without data, each bin is as likely as the next to bring a reuse, so older is worth less.
 _BASE_MEAN = -3.0
-_RECENCY = 1.0
+# The oldest outcome weighs e to this power less than the newest.
+_RECENCY = 2.5
 
 
 def _prior(level: float, wiggle: float, reach: float) -> Floats:
     """The precision of a curve that is a constant plus noise correlated over `reach` bins."""
-    distance = np.abs(_BIN_NUMBERS[:, None] - _BIN_NUMBERS)
-    return np.linalg.inv(level**2 + wiggle**2 * np.exp(-distance / reach)).astype(np.float64)
+    return np.linalg.inv(level**2 + wiggle**2 * np.exp(-_DISTANCE / reach)).astype(np.float64)
 
 
 _BASE_PRIOR = _prior(level=2.0, wiggle=2.0, reach=12)
-_FEATURE_PRIOR = _prior(level=0.3, wiggle=0.4, reach=6)
+_FEATURE_PRIOR = _prior(level=0.25, wiggle=0.3, reach=6)
 
 
 class HazardModel:
@@ -42,19 +46,28 @@ class HazardModel:
         # What `worth` reads, replaced only when a refit is complete.
         self._log_rates = np.zeros((NUM_FEATURES * NUM_VALUES, _BINS))
         self._load_share = np.ones(_BINS)
+        self._worth_when_new: dict[bytes, float] = {}
 
-    def worth(self, features: NDArray[np.uint8], ages: Floats) -> Floats:
+    def worth(self, features: list[bytes], ages: Floats) -> Floats:
         """Hits per second in the cache, if each is kept for as long as suits it best.
 
         This is a Gittins index: it sees that a stretch is due later, though not yet.
         """
-        rates = np.exp(self._log_rates.take(features + _FIRST_CURVES, axis=0).sum(axis=1))
+        values = np.frombuffer(b"".join(features), np.uint8).reshape(-1, NUM_FEATURES)
+        rates = np.exp(self._log_rates.take(values.T + _FIRST_CURVES, axis=0).sum(axis=0))
         ahead = np.minimum(np.maximum(_EDGES[1:] - ages[:, None], 0), _WIDTHS)
         hazards = rates * ahead
-        reused = np.exp(-hazards.cumsum(axis=1) + hazards) * -np.expm1(-hazards)
+        reused = np.exp(hazards - hazards.cumsum(axis=1)) * -np.expm1(-hazards)
         held = (reused / rates).cumsum(axis=1) + 1e-9
         worth: Floats = ((reused * self._load_share).cumsum(axis=1) / held).max(axis=1)
         return worth
+
+    def worth_when_new(self, features: list[bytes]) -> list[float]:
+        known = self._worth_when_new
+        if unknown := [values for values in features if values not in known]:
+            worth = self.worth(unknown, np.zeros(len(unknown)))
+            known.update(zip(unknown, worth.tolist(), strict=True))
+        return [known[values] for values in features]
 
     def refit(self, table: Table, now: float) -> Iterator[None]:
         """One Newton step for each set of curves, from the last fit. Yields between slices."""
@@ -94,8 +107,9 @@ class HazardModel:
         log_rates[0] += self._base + _BASE_MEAN - np.log(_WIDTHS)
         self._log_rates = log_rates.reshape(-1, _BINS)
         # A reuse that the engine's own cache serves ends the wait, but is no hit here.
-        loaded = _sums(last_bin, weights * table.loaded, _WIDTHS)
-        self._load_share = (loaded + 1) / (_sums(last_bin, reused, _WIDTHS) + 1)
+        loaded = _NEIGHBOURS @ _sums(last_bin, weights * table.loaded, _WIDTHS)
+        self._load_share = (loaded + 0.1) / (_NEIGHBOURS @ _sums(last_bin, reused, _WIDTHS) + 0.1)
+        self._worth_when_new.clear()
         self.is_fitted = True
 
 

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-NUM_FEATURES = 8
-NUM_VALUES = 16
-"""Of each feature."""
+from kvferry.managers.policies.learned.stretches import NUM_FEATURES
+
 CAPACITY = 20_000
 
 
@@ -48,8 +47,8 @@ class Outcomes:
         self.count += 1
         return self.count - 1
 
-    def close(self, row: int | None, now: float, reused: float = 0, loaded: float = 0) -> None:
-        if row is not None and row >= self.count - CAPACITY:
+    def close(self, row: int, now: float, reused: float = 0, loaded: float = 0) -> None:
+        if row >= max(0, self.count - CAPACITY):
             numbers, first = self._numbers, row % CAPACITY * _NUM_COLUMNS
             numbers[first + 2], numbers[first + 4], numbers[first + 5] = now, reused, loaded
 

@@ -7,22 +7,20 @@ back, everything is worth the same, which is LRU. docs/policies.md has the whole
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, repeat
+from itertools import repeat
 from math import inf
-
-import numpy as np
 
 from kvferry.managers.policies.base import Parts, Policy
 from kvferry.managers.policies.learned.hazard import HazardModel
-from kvferry.managers.policies.learned.history import History, Stretch
+from kvferry.managers.policies.learned.history import History
 from kvferry.managers.policies.learned.outcomes import CAPACITY
-from kvferry.managers.policies.learned.ranking import Ranking, appraise
+from kvferry.managers.policies.learned.ranking import Rank, Ranking
 from kvferry.managers.request import Request
 from kvferry.managers.segments import Match, Segment
 
 _EVIDENCE = 64
 # Each request adds this to all ages, so that they differ even where the clock stands still.
-_SECONDS_PER_REQUEST = 0.01
+_SECONDS_PER_REQUEST = 0.03
 # Work between requests grows with what it covers, so its cost for each request stays level.
 _OUTCOMES_PER_REQUEST = 40
 _SEGMENTS_PER_REQUEST = 32
@@ -38,10 +36,10 @@ class LearnedPolicy(Policy):
 
     def divide(self, request: Request, matches: Sequence[Match], now: float) -> Parts:
         if request.policy_state is None:
-            request.policy_state = self._arrive(request, now)
+            request.policy_state = self._arrive(request, matches, now)
         *heads, (_, last) = request.policy_state
         # What a later request has taken over keeps that request's rank.
-        newer = [(end, s.rank) for s, _, end in matches if s.rank.born > last.born]
+        newer = [(end, s.rank) for s, _, end in matches if s.rank[1] > last[1]]
         return [*newer, *heads, (len(request.keys), last)]
 
     def add(self, segment: Segment) -> None:
@@ -53,24 +51,27 @@ class LearnedPolicy(Policy):
         if not segment.size:
             self._ranking.remove(segment)
 
-    def victims(self, newcomer: Stretch | None) -> Iterator[tuple[Segment, int]]:
+    def victims(self, newcomer: Rank | None) -> Iterator[tuple[Segment, int]]:
         # A request that came before the first fit has no worth to compete with.
-        for segment in self._ranking.lowest_first((newcomer and newcomer.worth) or inf):
+        for segment in self._ranking.lowest_first((newcomer and newcomer[0]) or inf):
             yield segment, segment.size
 
-    def _arrive(self, request: Request, now: float) -> list[tuple[int, Stretch]]:
+    def _arrive(self, request: Request, matches: Sequence[Match], now: float) -> Parts:
         self._num_requests += 1
-        self._now = now + self._num_requests * _SECONDS_PER_REQUEST
-        parts = self._history.record(request, self._now, len(self._ranking))
-        self._history.forget_oldest(self._now, len(self._ranking), self._num_chunks)
+        self._now = now = now + self._num_requests * _SECONDS_PER_REQUEST
+        parts = self._history.record(request, now, len(self._ranking))
+        self._history.forget_oldest(now, len(self._ranking), self._num_chunks)
+        for segment, start, end in matches:
+            # What this request leaves behind of a segment has other prospects from now on.
+            for first_left in segment.keys[end - start : end - start + 1]:
+                if changed := self._history.features_of(first_left):
+                    segment.rank = (*segment.rank[:2], changed)
         next(self._refits)
         next(self._passes)
-        if self._model.is_fitted:
-            stretches = [stretch for _, stretch in reversed(parts)]
-            worths = appraise(self._model, stretches, np.zeros(len(parts))).tolist()
-            for stretch, worth in zip(stretches, accumulate(worths, max), strict=True):
-                stretch.worth = worth
-        return parts
+        features = [stretch.features for _, stretch in parts]
+        worths = self._model.worth_when_new(features) if self._model.is_fitted else [0] * len(parts)
+        # A head is worth at least as much as its tail, which cannot hit without it.
+        return [(end, (max(worths[i:]), now, features[i])) for i, (end, _) in enumerate(parts)]
 
     def _refit_for_ever(self) -> Iterator[None]:
         outcomes = self._history.outcomes

@@ -9,12 +9,14 @@ from heapq import heapify, heappop, heappush
 
 import numpy as np
 
-from kvferry.managers.policies.learned.hazard import Floats, HazardModel
-from kvferry.managers.policies.learned.history import Stretch
-from kvferry.managers.policies.learned.outcomes import NUM_FEATURES
+from kvferry.managers.policies.learned.hazard import HazardModel
 from kvferry.managers.segments import Segment
 
-_Entry = tuple[float, int, Segment]
+Rank = tuple[float, float, bytes]
+"""Worth on arrival, time of arrival and features. The collector stops visiting a plain tuple."""
+
+# Worth and serial number. A number does not keep a replaced segment's keys alive.
+_Entry = tuple[float, int]
 
 # About a millisecond of work.
 _SLICE = 1024
@@ -24,26 +26,25 @@ class Ranking:
     def __init__(self, model: HazardModel) -> None:
         self._model = model
         self._serials: dict[Segment, int] = {}
-        self._last_serial = 0
+        self._segments: dict[int, Segment] = {}
+        self._last_serial = self._last_settled = 0
         self._passed: Iterator[_Entry] = iter(())
         self._next_passed: _Entry | None = None
         self._heap: list[_Entry] = []
-        self._arrived: list[Segment] = []
         self._offered: list[_Entry] = []
 
     def __len__(self) -> int:
-        return len(self._serials)
+        return len(self._segments)
 
     def add(self, segment: Segment) -> None:
-        self._last_serial += 1
-        self._serials[segment] = self._last_serial
-        self._arrived.append(segment)
+        self._serials[segment] = self._last_serial = self._last_serial + 1
+        self._segments[self._last_serial] = segment
 
     def remove(self, segment: Segment) -> None:
-        del self._serials[segment]
+        del self._segments[self._serials.pop(segment)]
 
     def lowest_first(self, most_worth: float) -> Iterator[Segment]:
-        heap, offered = self._settle(), self._offered
+        heap = self._settle()
         while True:
             entry = self._next_passed
             from_heap = bool(heap) and (entry is None or heap[0] < entry)
@@ -55,47 +56,43 @@ class Ranking:
                 heappop(heap)
             else:
                 self._next_passed = next(self._passed, None)
-            if entry[2].size:
-                offered.append(entry)
-                yield entry[2]
+            if segment := self._segments.get(entry[1]):
+                self._offered.append(entry)
+                yield segment
 
     def rerank(self, now: float) -> Iterator[None]:
         """One pass. Yields between slices."""
-        segments, last_serial = list(self._serials), self._last_serial
-        serials = np.fromiter(self._serials.values(), np.int64, len(segments))
-        worth, born = np.zeros(len(segments)), np.zeros(len(segments))
-        for start in range(0, len(segments) if self._model.is_fitted else 0, _SLICE):
+        serials, last_serial = np.fromiter(self._segments, np.int64), self._last_serial
+        worth, born = np.zeros(len(serials)), np.zeros(len(serials))
+        for start in range(0, len(serials) if self._model.is_fitted else 0, _SLICE):
             if start:
                 yield
-            part = slice(start, start + _SLICE)
-            stretches = [segment.rank for segment in segments[part]]
-            born[part] = [stretch.born for stretch in stretches]
-            worth[part] = appraise(self._model, stretches, now - born[part])
+            segments = list(map(self._segments.get, serials[start : start + _SLICE].tolist()))
+            alive = start + np.flatnonzero([segment is not None for segment in segments])
+            ranks: list[Rank] = [segment.rank for segment in segments if segment]
+            born[alive] = [rank[1] for rank in ranks]
+            worth[alive] = self._model.worth([rank[2] for rank in ranks], now - born[alive])
+        if len(serials) > _SLICE:
+            yield
         # A request's segments are neighbours here, tail first. A tail cannot hit without its head.
         same_request = born[1:] == born[:-1]
         while (raised := same_request & (worth[:-1] > worth[1:])).any():
             worth[1:][raised] = worth[:-1][raised]
-        if len(segments) > _SLICE:
-            yield
         order = np.argsort(worth, kind="stable")
-        self._passed = ((float(worth[i]), int(serials[i]), segments[i]) for i in order)
+        self._passed = zip(worth[order].data, serials[order].data, strict=True)
         self._next_passed = next(self._passed, None)
+        self._last_settled = max(self._last_settled, last_serial)
         self._heap = [entry for entry in self._settle() if entry[1] > last_serial]
         heapify(self._heap)
 
     def _settle(self) -> list[_Entry]:
-        """Put into the heap what has arrived, and what the last eviction spared."""
+        """Put into the heap what the last eviction spared, and what has arrived."""
         for entry in self._offered:
-            if entry[2].size:
+            if entry[1] in self._segments:
                 heappush(self._heap, entry)
-        for segment in self._arrived:
-            if segment.size:
-                heappush(self._heap, (segment.rank.worth, self._serials[segment], segment))
         self._offered.clear()
-        self._arrived.clear()
+        for serial in range(self._last_settled + 1, self._last_serial + 1):
+            if segment := self._segments.get(serial):
+                heappush(self._heap, (segment.rank[0], serial))
+        self._last_settled = self._last_serial
         return self._heap
-
-
-def appraise(model: HazardModel, stretches: list[Stretch], ages: Floats) -> Floats:
-    features = np.frombuffer(b"".join([stretch.features for stretch in stretches]), np.uint8)
-    return model.worth(features.reshape(-1, NUM_FEATURES), ages)

@@ -1,0 +1,118 @@
+"""Cut a request's chain into *stretches* with different prospects, and describe each.
+
+They are what it shares with other conversations, its own earlier turns, and what is new.
+"""
+
+from array import array
+from dataclasses import dataclass
+from math import sqrt
+from struct import Struct
+from typing import NamedTuple
+
+NUM_FEATURES = 8
+NUM_VALUES = 16
+"""Of each feature."""
+
+NEW, OWN, SHARED = range(3)
+# How a stretch came about. The last two are what a request that forked left behind.
+_STARTED, _EXTENDED, _FORKED, _REPEATED, _MOSTLY_LEFT, _MOSTLY_TAKEN = range(6)
+
+_MOST_OLD_PARTS = 3
+_POPULAR_USES = 16
+_HEADER = Struct(f"=Bqdd?{NUM_FEATURES}sq")
+
+
+@dataclass(slots=True)
+class Stretch:
+    hashes: "array[int]"
+    """In place of keys: a collision here can cost a hit, but never gives a wrong one."""
+    kind: int
+    uses: int
+    gap: float
+    """Seconds between uses, smoothed."""
+    born: float
+    """When its request came. No two requests have the same."""
+    is_last: bool = False
+    features: bytes = b""
+    row: int = -1
+    """Among the outcomes."""
+
+    def pack(self) -> bytes:
+        fields = self.kind, self.uses, self.gap, self.born, self.is_last, self.features, self.row
+        return _HEADER.pack(*fields) + self.hashes.tobytes()
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "Stretch":
+        return cls(array("q", packed[_HEADER.size :]), *_HEADER.unpack_from(packed))
+
+    def lose_head(self, count: int) -> None:
+        origin = _MOSTLY_TAKEN if 2 * count > len(self.hashes) else _MOSTLY_LEFT
+        self.features = bytes([origin]) + self.features[1:]
+        del self.hashes[:count]
+
+
+class Found(NamedTuple):
+    """An earlier request's stretch that a chain follows as far as `end`."""
+
+    stretch: Stretch
+    end: int
+    whole: bool
+
+
+def cut(hashes: "array[int]", found: list[Found], now: float) -> list[tuple[int, Stretch]]:
+    """The chain's stretches, each with its end."""
+    # An earlier request's own turns and its new part are now one stretch.
+    runs: list[list[Found]] = []
+    for item in found:
+        before = runs[-1][-1].stretch if runs else None
+        if before and before.born == item.stretch.born and before.kind != SHARED:
+            runs[-1].append(item)
+        else:
+            runs.append([item])
+    parts, start = [], 0
+    for run in runs[-_MOST_OLD_PARTS:]:
+        old, end, whole = run[-1]
+        # Leaving a chain just where an earlier request did marks a prefix that many share.
+        own = run is runs[-1] and old.kind != SHARED and (old.is_last or not whole)
+        waited = now - old.born
+        gap = sqrt(old.gap * waited) if old.uses else waited
+        stretch = Stretch(hashes[start:end], OWN if own else SHARED, old.uses + 1, gap, now)
+        parts.append((end, stretch))
+        start = end
+    if start < len(hashes) or not parts:
+        turn = parts[-1][1] if parts and parts[-1][1].kind == OWN else None
+        uses, gap = (turn.uses, turn.gap) if turn else (0, 0.0)
+        parts.append((len(hashes), Stretch(hashes[start:], NEW, uses, gap, now)))
+    parts[-1][1].is_last = True
+    _describe(parts, found)
+    return parts
+
+
+def _describe(parts: list[tuple[int, Stretch]], found: list[Found]) -> None:
+    total, known = parts[-1][0], found[-1].end if found else 0
+    if not found:
+        origin = _STARTED
+    elif known == total:
+        origin = _REPEATED
+    else:
+        origin = _EXTENDED if found[-1].whole and found[-1].stretch.is_last else _FORKED
+    popular = parts[0][1].kind == SHARED and parts[0][1].uses >= _POPULAR_USES
+    for _, stretch in parts:
+        # What this request added says nothing of a prefix that others share.
+        private = stretch.kind != SHARED
+        stretch.features = bytes(
+            (
+                origin if private else _STARTED,
+                stretch.kind,
+                _octave(stretch.uses),
+                _octave(1 + int(stretch.gap)) if stretch.uses else 0,
+                _octave(1 + total - known) if private else 0,
+                _octave(total) if private else 0,
+                _octave(len(stretch.hashes)),
+                popular,
+            )
+        )
+
+
+def _octave(count: int) -> int:
+    return min(count.bit_length(), NUM_VALUES - 1)

@@ -1,0 +1,141 @@
+import json
+import random
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from kvferry.cli.main import main
+from kvferry.replay.optimum import optimal_hits
+from kvferry.replay.simulate import simulate
+from kvferry.replay.trace import TraceBuilder
+from kvferry.replay.workload import generate_trace
+
+TRACE = generate_trace(sessions=600)
+
+
+@pytest.mark.parametrize(
+    ("policy", "host", "device", "totals"),
+    [
+        ("lru", 500, 0, (0, 39780, 63263)),
+        ("arc", 500, 0, (0, 39095, 62176)),
+        ("learned", 500, 0, (0, 52412, 14883)),
+        ("lru", 2000, 0, (0, 76520, 26523)),
+        ("arc", 2000, 0, (0, 75067, 27801)),
+        ("learned", 2000, 0, (0, 76575, 25406)),
+        ("lru", 500, 500, (39780, 0, 63263)),
+        ("arc", 500, 500, (39780, 4301, 61972)),
+        ("learned", 500, 500, (39780, 18512, 11258)),
+    ],
+)
+def test_exact_counts_on_a_generated_trace(policy, host, device, totals):
+    assert simulate(TRACE, policy, host, device) == totals
+
+
+def test_learned_beats_lru_where_the_clock_stands_still():
+    trace = replace(TRACE, seconds=TRACE.seconds * 0)
+    assert simulate(trace, "learned", 500).host_hits > 1.2 * simulate(trace, "lru", 500).host_hits
+
+
+def test_learned_is_lru_until_it_has_evidence():
+    trace = generate_trace(sessions=25)
+    totals = simulate(trace, "lru", 200)
+    assert totals.written > trace.distinct_blocks
+    assert simulate(trace, "learned", 200) == totals
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_optimum_equals_a_search_of_every_choice(seed):
+    rng, builder = random.Random(seed), TraceBuilder()
+    for number in range(9):
+        ids = rng.choices("ab", k=rng.randint(0, 3))
+        builder.add(number, len(ids), ids)
+    trace, capacity = builder.build(1), 1 + seed % 4
+    chains = [keys for _, keys in trace]
+
+    @cache
+    def best_kept(step, held):
+        if len(held) > capacity:
+            return max(best_kept(step, held - {key}) for key in held)
+        if step == len(chains):
+            return 0
+        chain = chains[step]
+        hits = next((i for i, key in enumerate(chain) if key not in held), len(chain))
+        return hits + best_kept(step + 1, held | frozenset(chain))
+
+    assert optimal_hits(trace, capacity) == best_kept(0, frozenset())
+
+
+@pytest.fixture
+def replay(capfd, tmp_path):
+    """Two prompts of two blocks and a bit, each asked twice in turn."""
+    rows = [
+        {"timestamp": at, "input_length": 40, "hash_ids": [name, 1]}
+        for at, name in enumerate("abab")
+    ]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    config = {
+        "model_type": "llama",
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "hidden_size": 128,
+        "max_position_embeddings": 2048,
+        "torch_dtype": "float16",
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    def run(arguments):
+        given = f"trace.path={tmp_path}/trace.jsonl trace.block_tokens=16 {arguments}"
+        return main(["replay", *given.format(tmp_path).split()]), *capfd.readouterr()
+
+    return run
+
+
+def test_json_has_a_row_for_each_capacity(replay):
+    status, out, err = replay("policy=lru replay.capacity_tokens=[32,64] output=json")
+    fields = ("policy", "capacity_tokens", "hit_rate", "optimum_hit_rate", "written_tokens")
+    rows = [tuple(row[field] for field in fields) for row in json.loads(out)["results"]]
+    assert (status, rows) == (0, [("lru", 32, 0, 0.2, 128), ("lru", 64, 0.4, 0.4, 64)])
+    assert "[2/2] lru" in err
+
+
+@pytest.mark.parametrize("size", ["host.size=64KiB", "replay.capacity_tokens=[64KiB]"])
+def test_a_size_and_a_model_give_the_capacity(replay, size):
+    _, out, _ = replay(f"model={{0}} {size} output=json")
+    rows = {(row["policy"], row["capacity_tokens"]) for row in json.loads(out)["results"]}
+    assert rows == {("lru", 64), ("arc", 64), ("learned", 64)}
+
+
+def test_a_device_cache_is_asked_first(replay):
+    _, out, _ = replay("policy=lru replay.capacity_tokens=64 replay.device_tokens=48 output=json")
+    (row,) = json.loads(out)["results"]
+    assert (row["device_hit_rate"], row["hit_rate"]) == (0.2, 0.4)
+
+
+def test_a_table_and_a_plot(replay, tmp_path):
+    _, out, _ = replay("policy=arc replay.capacity_tokens=64 plot={0}/hits.svg")
+    assert out.splitlines()[-1].split() == ["arc", "64", "40.00%", "40.00%", "64"]
+    assert "optimum" in (tmp_path / "hits.svg").read_text()
+
+
+def test_a_generated_workload_says_so(capfd):
+    assert main(["replay", "policy=lru", "replay.capacity_tokens=1M"]) == 0
+    assert "A generated workload" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("replay.capacity_tokens=[64GiB]", "Add model=NAME"),
+        ("replay.capacity_tokens=[0]", "Give tokens above zero"),
+        ("replay.capacity_tokens=[15]", "at least 16 tokens"),
+        ("replay.device_tokens=some", "replay.device_tokens has some"),
+        ("trace.path={0}/absent", "No such file"),
+        ("trace.block_tokens=0", "at least 1"),
+        ("plot=hits.bmp", "must end in"),
+    ],
+)
+def test_a_mistake_gets_one_line(replay, arguments, message):
+    status, out, err = replay(arguments)
+    assert (status, out, len(err.splitlines())) == (2, "", 1)
+    assert message in err

@@ -1,0 +1,42 @@
+"""The learned policy in real engines, once it has evidence."""
+
+from itertools import count
+
+import pytest
+
+from kvferry.managers.policies.learned import policy
+from tests.vllm_adapter.engines import generate, random_prompt
+from tests.vllm_adapter.offloading import bare_spec, connector, manager, offloading_engine, same
+
+SMALL_CACHE = {"num_gpu_blocks_override": 36, "max_model_len": 240}
+
+
+def serve(model, way_in, rounds=30):
+    """Short prompts come back two rounds later. Long ones never do, and flush an LRU."""
+    first, restored = {}, []
+    with offloading_engine(model, way_in, **SMALL_CACHE) as llm:
+        manager(llm)._clock = count().__next__
+        for number in range(rounds):
+            first[number] = generate(llm, random_prompt(70, number), max_tokens=2)
+            for other in (1000, 2000):
+                generate(llm, random_prompt(230, other + number), max_tokens=1)
+            if number >= 2:
+                again = generate(llm, random_prompt(70, number - 2), max_tokens=2)
+                assert same(again, first[number - 2])
+                restored.append(again.num_cached_tokens)
+    return restored[-8:]
+
+
+@pytest.mark.parametrize(
+    ("family", "way_in"),
+    [
+        ("llama", connector("host.size=640KiB")),
+        ("llama", bare_spec(eviction_policy="learned", cpu_bytes_to_use=640 << 10)),
+        ("gemma3", connector("host.size=640KiB", "policy=learned")),
+    ],
+)
+def test_it_restores_what_lru_would_have_lost(checkpoint, monkeypatch, family, way_in):
+    monkeypatch.setattr(policy, "_EVIDENCE", 10**6)
+    assert serve(checkpoint(family), way_in, rounds=6) == [0] * 4
+    monkeypatch.setattr(policy, "_EVIDENCE", 4)
+    assert serve(checkpoint(family), way_in) == [64] * 8
