@@ -5,8 +5,16 @@ from itertools import count
 import pytest
 
 from kvferry.managers.policies.learned import policy
+from kvferry.managers.policies.learned.history import History
 from tests.vllm_adapter.engines import generate, random_prompt
-from tests.vllm_adapter.offloading import bare_spec, connector, manager, offloading_engine, same
+from tests.vllm_adapter.offloading import (
+    bare_spec,
+    connector,
+    forget,
+    manager,
+    offloading_engine,
+    same,
+)
 
 SMALL_CACHE = {"num_gpu_blocks_override": 36, "max_model_len": 240}
 
@@ -40,3 +48,35 @@ def test_it_restores_what_lru_would_have_lost(checkpoint, monkeypatch, family, w
     assert serve(checkpoint(family), way_in, rounds=6) == [0] * 4
     monkeypatch.setattr(policy, "_EVIDENCE", 4)
     assert serve(checkpoint(family), way_in) == [64] * 8
+
+
+def test_the_policy_hears_what_the_device_had(checkpoint, monkeypatch):
+    on_device, record = [], History.record
+
+    def listen(history, request, *rest):
+        on_device.append(request.keys_on_device)
+        return record(history, request, *rest)
+
+    monkeypatch.setattr(History, "record", listen)
+    with offloading_engine(checkpoint("llama")) as llm:
+        generate(llm, random_prompt(70))
+        generate(llm, random_prompt(150))
+        generate(llm, random_prompt(150))
+        forget(llm)
+        generate(llm, random_prompt(150))
+    assert on_device == [0, 4, 9, 0]
+
+
+def test_attention_leaves_with_the_state_that_it_needs(checkpoint, monkeypatch):
+    monkeypatch.setattr(policy, "_EVIDENCE", 1)
+    returning, way_in = random_prompt(200), connector("host.size=200KiB")
+    with offloading_engine(checkpoint("granite_hybrid"), way_in, enable_prefix_caching=True) as llm:
+        cold = generate(llm, returning, max_tokens=1)
+        for seed in range(1, 13):
+            generate(llm, random_prompt(100 + 8 * seed, seed), max_tokens=1)
+            forget(llm)
+            restored = generate(llm, returning, max_tokens=1)
+            assert (restored.num_cached_tokens, same(restored, cold)) == (192, True)
+            segments = list(manager(llm)._index)
+            assert all(s.start + len(s.keys) in s.resume_points for s in segments)
+    assert len(segments) < 13, "nothing was evicted"

@@ -30,7 +30,7 @@ class Chain:
         self._seen = self._end = 0
         self._arrived = time.time()
         reaches = None
-        if len(groups) > 1:
+        if len(groups) > 1 or any(group.window_chunks for group in groups.values()):
             reaches = [GroupReach(g.tokens_per_chunk, g.window_chunks) for g in groups.values()]
         self.request = Request(reaches=reaches)
 

@@ -24,7 +24,7 @@ HOLE = -1
 class Segment:
     """Consecutive keys of one chain, each with its slot or a hole."""
 
-    __slots__ = ("keys", "rank", "resume_points", "size", "slots", "start")
+    __slots__ = ("_slots", "keys", "rank", "resume_points", "size", "start")
 
     def __init__(
         self,
@@ -34,15 +34,26 @@ class Segment:
         start: int = 0,
         resume_points: Sequence[int] | None = None,
     ) -> None:
-        # The garbage collector would visit every key in a list: 25 ms for a million.
+        # The garbage collector skips a numpy array and bytes. With lists it stalls for 90 ms
+        # at a million chunks.
         self.keys = (
             keys.copy() if type(keys) is np.ndarray else np.fromiter(keys, object, len(keys))
         )
-        self.slots = slots
+        self._slots = slots.tobytes()
         self.size = len(slots) - slots.count(HOLE)
         self.rank = rank  # Belongs to the policy.
         # Positions in the chain. None means that it resumes anywhere.
         self.start, self.resume_points = start, resume_points
+
+    @property
+    def slots(self) -> "array[int]":
+        """A copy."""
+        return array("i", self._slots)
+
+    def shorten(self, start: int, end: int | None, slots: "array[int]") -> None:
+        """Keep this part of the keys and of `slots`."""
+        self.keys, self._slots = self.keys[start:end].copy(), slots[start:end].tobytes()
+        self.start += start
 
     def chunks(self) -> tuple[Sequence[Key], Sequence[int]]:
         """The keys that have a slot, and those slots."""
@@ -56,7 +67,8 @@ class Segment:
 
         Chunks that can no longer hit without those go with them.
         """
-        slots, start = self.slots, self._find_cut(count, floor, pinned)
+        slots = self.slots
+        start = self._find_cut(slots, count, floor, pinned)
         cut, end = slots[start:], start
         slots[start:] = array("i", [HOLE]) * len(cut)
         if pinned and not pinned.isdisjoint(cut):
@@ -65,13 +77,12 @@ class Segment:
                 end = start + offset + 1
         tail = Segment(self.keys[start:], cut, self.rank)
         # The first key stays, even as a hole: the index knows the segment by it.
-        self.keys = self.keys[: max(end, 1)].copy()
-        del slots[len(self.keys) :]
+        self.shorten(0, max(end, 1), slots)
         self.size -= tail.size
         return tail
 
-    def _find_cut(self, count: int, floor: int, pinned: Set[int]) -> int:
-        slots, start = self.slots, len(self.slots)
+    def _find_cut(self, slots: "array[int]", count: int, floor: int, pinned: Set[int]) -> int:
+        start = len(slots)
         if self.size == start and (not pinned or pinned.isdisjoint(slots[-count:])):
             start = max(floor, start - count)
         else:
@@ -129,9 +140,7 @@ class SegmentIndex:
         dropped = segment.size if whole else length - segment.slots[:length].count(HOLE)
         segment.size -= dropped
         if segment.size:
-            segment.keys = segment.keys[length:].copy()
-            segment.start += length
-            del segment.slots[:length]
+            segment.shorten(length, None, segment.slots)
             self.add(segment)
         return dropped
 
