@@ -9,13 +9,11 @@ hydra:
   run:
     dir: .
   help:
+    footer: ""
     template: |
       ${hydra.help.header}
 
-      Groups, chosen as group=option:
-
-      $APP_CONFIG_GROUPS
       Settings, changed as key.subkey=value:
 
       $CONFIG
-      --hydra-help lists Hydra's own flags, such as --cfg job and --multirun.
+      ${hydra.help.footer}--hydra-help lists Hydra's own flags, such as --cfg job and --multirun.

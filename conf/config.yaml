@@ -12,3 +12,6 @@ hydra:
     header: |-
       kvferry config [SETTING=VALUE ...]
       Check settings and print them. output=vllm prints the JSON for --kv-transfer-config.
+    footer: |
+      Groups, chosen as group=option:
+      $APP_CONFIG_GROUPS

@@ -14,3 +14,6 @@ hydra:
     header: |-
       kvferry demo [SETTING=VALUE ...]
       Time a cold prompt, a hit in vLLM's own cache and a restore from host memory.
+    footer: |
+      Groups, chosen as group=option:
+      $APP_CONFIG_GROUPS

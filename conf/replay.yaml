@@ -11,3 +11,6 @@ hydra:
       Say what each policy would hit with each capacity; policy=NAME picks one. plot=FILE draws it.
       Capacities are tokens, or sizes together with model=NAME: 'replay.capacity_tokens=[1M,64GiB]'.
       replay.device_tokens puts the GPU's own cache in front.
+    footer: |
+      Groups, chosen as group=option:
+      $APP_CONFIG_GROUPS

@@ -12,3 +12,6 @@ hydra:
     header: |-
       kvferry serve model=NAME [SETTING=VALUE ...] [-- VLLM_FLAG ...]
       Run `vllm serve` with kvferry.
+    footer: |
+      Groups, chosen as group=option:
+      $APP_CONFIG_GROUPS
