@@ -72,6 +72,12 @@ class Model(RuleBasedStateMachine):
     def generate(self, which, text):
         self.grow(self.pick(which), text)
 
+    @rule(which=PICKS, letter=st.sampled_from("ab"))
+    def add_loose_key(self, which, letter):
+        request = self.pick(which)
+        if (letter + "?", 0) not in request.positions:
+            request.add_loose_key((letter + "?", 0))
+
     @rule(which=PICKS)
     def touch(self, which):
         self.manager.touch(self.pick(which))

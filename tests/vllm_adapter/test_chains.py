@@ -30,3 +30,20 @@ def test_a_rehashed_key_replaces_the_old_one_and_those_after_it():
     first = [("a", 0, 16), ("b", 0, 32), ("c", 0, 48)]
     assert follow({0: Group(0, 16)}, first, [("B", 0, 32)])[:2] == (["a", "B"], [])
     assert follow({0: Group(0, 16)}, first, [("B", 0, 32)], [("C", 0, 48)])[0] == ["a", "B", "C"]
+
+
+def test_a_key_that_comes_early_waits_for_those_before_it():
+    groups = {0: Group(0, 16), 1: Group(1, 16, 1)}
+    batches = (
+        [("a", 0, 16), ("A", 1, 16)],
+        [("C", 1, 48)],
+        [("b", 0, 32), ("c", 0, 48), ("B", 1, 32)],
+    )
+    assert follow(groups, *batches[:2])[:2] == (list("aA"), [])
+    assert follow(groups, *batches)[0] == list("aAbBcC")
+
+
+def test_a_rehashed_loose_key_outdates_only_itself():
+    first = [("a", 0, 32), ("old", 0, 48), ("b", 0, 64), ("c", 0, 96)]
+    later = [("new", 0, 48), ("C", 0, 96)]
+    assert follow({0: Group(0, 32)}, first, later)[:2] == (["a", "b", "C"], ["new"])

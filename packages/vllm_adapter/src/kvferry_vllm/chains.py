@@ -22,12 +22,17 @@ class Group(NamedTuple):
 class Chain:
     """vLLM notes each key with the token at which it ends, and adds keys as a request grows."""
 
-    __slots__ = ("_arrived", "_end", "_ends", "_groups", "_seen", "request")
+    __slots__ = ("_arrived", "_early", "_ends", "_groups", "_known", "_seen", "request")
 
     def __init__(self, context: vllm.ReqContext, groups: Mapping[int, Group]) -> None:
         self._ends = context._offload_key_positions
         self._groups = groups
-        self._seen = self._end = 0
+        self._seen = 0
+        # The token up to which each group's keys have all arrived.
+        self._known = dict.fromkeys(groups.values(), 0)
+        # vLLM may note a Mamba key before others that precede it. Its place in the chain must
+        # never change, so it waits here, by end and group, until they arrive.
+        self._early: dict[tuple[int, int], vllm.OffloadKey] = {}
         self._arrived = time.time()
         reaches = None
         if len(groups) > 1 or any(group.window_chunks for group in groups.values()):
@@ -36,10 +41,9 @@ class Chain:
 
     def catch_up(self) -> None:
         """Take in the keys added since the last call."""
-        if len(self._ends) == self._seen:
-            return
-        if not self._extend_one_group():
-            self._extend(list(islice(self._ends.items(), self._seen, None)))
+        count = len(self._ends) - self._seen
+        if count and not self._extend_one_group(count):
+            self._extend(list(islice(reversed(self._ends.items()), count))[::-1])
         self._seen = len(self._ends)
 
     def note_first_lookup(self, key: vllm.OffloadKey | None) -> None:
@@ -48,7 +52,7 @@ class Chain:
             self.request.keys_on_device = self.request.chain_length
         # It searches windows backwards, which tells nothing.
         elif self._groups[vllm.get_offload_group_idx(key)].window_chunks is None:
-            self.request.keys_on_device = self.request.positions[key]
+            self.request.keys_on_device = self.request.positions.get(key, 0)
 
     def served(self, context: vllm.ReqContext) -> Served:
         """The prompt, in the chunks of one group: a full-attention one if there is any."""
@@ -65,41 +69,42 @@ class Chain:
             self._arrived, prompt, output, size, cast(list[bytes], keys[: prompt // size])
         )
 
-    def _extend_one_group(self) -> bool:
+    def _extend_one_group(self, count: int) -> bool:
         """The usual case, in which keys arrive in chain order."""
-        if len(self._groups) > 1:
+        if len(self._groups) > 1 or self._seen:
             return False
         (group,) = self._groups.values()
-        step, ends = group.tokens_per_chunk, list(islice(self._ends.values(), self._seen, None))
-        if ends != list(range(self._end + step, ends[-1] + 1, step)):
+        step = group.tokens_per_chunk
+        if list(self._ends.values()) != list(range(step, count * step + 1, step)):
             return False
-        self.request.extend(islice(self._ends, self._seen, None))
-        self._end = ends[-1]
+        self.request.extend(self._ends)
+        self._known[group] = count * step
         return True
 
     def _extend(self, added: list[tuple[vllm.OffloadKey, int]]) -> None:
-        links = []
         for key, end in added:
             group = self._groups[vllm.get_offload_group_idx(key)]
             if end % group.tokens_per_chunk:
                 self.request.add_loose_key(key, group.number)
-            elif end <= self._end:
+            elif end <= self._known[group]:
                 self._start_over()
                 return
             else:
-                links.append((end, group.number, key))
-        if links:
-            ends, groups, keys = zip(*sorted(links), strict=True)
-            self.request.extend(keys, groups)
-            self._end = ends[-1]
+                self._early[end, group.number] = key
+                while (self._known[group] + group.tokens_per_chunk, group.number) in self._early:
+                    self._known[group] += group.tokens_per_chunk
+        first_gap = min(end + group.tokens_per_chunk for group, end in self._known.items())
+        if links := sorted(link for link in self._early if link[0] < first_gap):
+            self.request.extend(map(self._early.pop, links), [number for _, number in links])
 
     def _start_over(self) -> None:
         """vLLM has hashed a resumed request again. A new key outdates its group's from there on."""
         current: dict[tuple[int, int], vllm.OffloadKey] = {}
         for key, end in self._ends.items():
             group = vllm.get_offload_group_idx(key)
-            if (group, end) in current:
+            if (group, end) in current and end % self._groups[group].tokens_per_chunk == 0:
                 current = {(g, e): k for (g, e), k in current.items() if g != group or e < end}
             current[group, end] = key
-        self.request, self._end = Request(reaches=self.request.reaches), 0
+        self.request = Request(reaches=self.request.reaches)
+        self._known, self._early = dict.fromkeys(self._known, 0), {}
         self._extend([(key, end) for (_, end), key in current.items()])

@@ -61,6 +61,8 @@ class ManagerBridge(vllm.OffloadingManager):
             if not req_context.load_tier_filter.allows(vllm.Medium.CPU, vllm.Locality.LOCAL):
                 return _MISS
             self._looking, self._looked_at = req_context, self._request(req_context, key)
+            if key not in self._looked_at.positions:
+                return _MISS
         found = self._look_up(key, self._looked_at)
         if found is _OUR_HIT:
             return _HIT
@@ -88,7 +90,10 @@ class ManagerBridge(vllm.OffloadingManager):
         *,
         trigger: Any = None,
     ) -> vllm.PrepareStoreOutput | None:
-        plan = self.core.prepare_store(keys, self._request(req_context), partial=True)
+        request = self._request(req_context)
+        # A key that came before its predecessors is not on the chain yet, and is passed over.
+        chained = filter(request.positions.__contains__, keys)
+        plan = self.core.prepare_store(chained, request, partial=True)
         if plan is None:
             return None
         return vllm.PrepareStoreOutput(

@@ -168,11 +168,14 @@ class OffloadingManager:
     def _view(self, request: Request) -> "array[int]":
         """The slot, or a hole, for each of the request's keys."""
         if request.version is not self._version:
-            request.matches = self._index.match(request.keys)
-            request.slots = array("i", [HOLE]) * len(request.keys)
-            for segment, start, end in request.matches:
-                request.slots[start:end] = segment.slots[: end - start]
-            request.version = self._version
+            if request.chain_version is not self._version:
+                request.matches, request.slots = [], array("i")
+            known = len(request.slots)
+            request.slots += array("i", [HOLE]) * (len(request.keys) - known)
+            for segment, start, end in self._index.match(request.keys[known:]):
+                request.matches.append(Match(segment, known + start, known + end))
+                request.slots[known + start : known + end] = segment.slots[: end - start]
+            request.version = request.chain_version = self._version
         return request.slots
 
     def _slots(self, keys: Iterable[Key], request: Request) -> list[int]:
@@ -231,7 +234,7 @@ class OffloadingManager:
             if not segment.size:
                 self._index.remove(segment)
         request.matches = [match for match in request.matches if match.segment.size]
-        request.version = self._version = object()
+        request.version = request.chain_version = self._version = object()
         return evicted
 
     def _claim(self, request: Request, parts: Parts, stored_end: int = 0) -> None:
@@ -252,7 +255,7 @@ class OffloadingManager:
             self._index.add(segment)
             self._policy.add(segment)
         request.matches = claimed
-        request.version = self._version = object()
+        request.version = request.chain_version = self._version = object()
 
 
 def _resume_points(request: Request, slots: "array[int]") -> Sequence[int] | None:

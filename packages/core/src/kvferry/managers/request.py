@@ -19,6 +19,7 @@ class Request:
 
     __slots__ = (
         "chain_length",
+        "chain_version",
         "groups",
         "keys",
         "keys_on_device",
@@ -51,6 +52,8 @@ class Request:
         self.matches: list[Match] = []
         self.slots = array("i")
         self.version: object = None
+        # The same, but kept when only loose keys are added, which vLLM does by the thousand.
+        self.chain_version: object = None
         self.policy_state: Any = None
         self.extend(keys, groups)
 
@@ -62,6 +65,7 @@ class Request:
         self.keys[end:end] = added
         self.groups[end:end] = [0] * len(added) if groups is None else groups
         self.chain_length += len(added)
+        self.chain_version = None
         self._index_from(end)
 
     def add_loose_key(self, key: Key, group: int = 0) -> None:
