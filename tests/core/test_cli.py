@@ -72,6 +72,7 @@ def test_every_command_shows_its_settings_without_running(kvferry, capfd, comman
         ("config polcy=arc", "Did you mean policy?"),
         ("config policy=fifo", "Unknown policy fifo. Choose from: arc, "),
         ("config policy.name=fifo", "Unknown policy fifo"),
+        ("config policy=[lru,arc]", "Give one name"),
         ("config policy=null", "Check the settings"),
         ("config host.size=-1GiB", "host.size=-1GiB must be above zero"),
         ("config host.size=lots", "host.size=lots is not a size"),

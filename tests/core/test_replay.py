@@ -127,6 +127,7 @@ def test_a_generated_workload_says_so(capfd):
     ("arguments", "message"),
     [
         ("replay.capacity_tokens=[64GiB]", "Add model=NAME"),
+        ("replay.capacity_tokens=64G", "Write 64GB for bytes"),
         ("replay.capacity_tokens=[0]", "Give tokens above zero"),
         ("replay.capacity_tokens=[15]", "at least 16 tokens"),
         ("replay.device_tokens=some", "replay.device_tokens has some"),

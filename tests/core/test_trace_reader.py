@@ -100,3 +100,10 @@ def test_a_block_size_that_the_rows_leave_open_is_asked_for(read):
 def test_a_file_without_whole_rows_is_refused(read, content, message):
     with pytest.raises(KVFerryError, match=message):
         read(content)
+
+
+def test_a_change_of_block_size_is_named(tmp_path):
+    row = '{"timestamp": 0, "input_length": 64, "block_tokens": %d, "hash_ids": %s}\n'
+    (tmp_path / "trace.jsonl").write_text(row % (32, [1, 2]) + row % (64, [3]))
+    with pytest.raises(KVFerryError, match="line 2: block_tokens changes from 32"):
+        read_trace(str(tmp_path / "trace.jsonl"))

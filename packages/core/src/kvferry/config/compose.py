@@ -30,6 +30,7 @@ _lock = threading.Lock()
 
 def compose(name: str, schema: type[Settings], overrides: Sequence[str]) -> Settings:
     """Apply overrides to `conf/NAME.yaml`. Safe in threads, and in a program that uses Hydra."""
+    _refuse_lists_of_options(overrides)
     with _own_hydra(schema), hydra.initialize_config_module(_CONF, version_base="1.3"):
         return _typed(hydra.compose(name, list(overrides)), schema)
 
@@ -47,6 +48,7 @@ def compose_command_line(
     if unknown:
         fix = "vLLM's flags go after --." if name == "serve" else "--help lists them."
         raise SettingError(f"Unknown flag {unknown[0]}. Settings are written as key=value; {fix}")
+    _refuse_lists_of_options(parsed.overrides)
     flags = [argument for argument in arguments if argument not in parsed.overrides]
     configs: list[DictConfig] = []
 
@@ -59,6 +61,15 @@ def compose_command_line(
         with patch.object(sys, "argv", argv), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
             hydra.main(f"pkg://{_CONF}", name, version_base="1.3")(collect)()
         return [_typed(config, schema) for config in configs], parsed.multirun
+
+
+def _refuse_lists_of_options(overrides: Sequence[str]) -> None:
+    """Hydra would merge them, so that the last wins without a word."""
+    for override in overrides:
+        if re.match(r"\+*(policy|tiers)=\s*\[", override):
+            raise SettingError(
+                f"{override} is a list. Give one name, or several without brackets and --multirun."
+            )
 
 
 def _refuse_flag(message: str) -> None:

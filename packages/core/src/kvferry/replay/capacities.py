@@ -51,6 +51,8 @@ class Capacities(NamedTuple):
 def _tokens(value: object, setting: str, bytes_per_token: int | None) -> int:
     if str(value).strip().lower().endswith(("b", "i")):
         return _tokens_in(value, setting, bytes_per_token)
+    if str(value).strip().lower().endswith(("g", "t", "p")):
+        raise SettingError(f"{setting} has {value}. Write {value}B for bytes, or tokens in full.")
     try:
         return parse_size(value, setting)
     except SettingError:

@@ -34,8 +34,10 @@ def read_trace(path: str, block_tokens: int | None = None) -> Trace:
             try:
                 row = _parse(text)
                 builder.add(_number(row, "timestamp"), _count(row, "input_length"), _ids(row))
-                if stated is None and "block_tokens" in row:
-                    stated = _count(row, "block_tokens")
+                if "block_tokens" in row:
+                    stated = stated or _count(row, "block_tokens")
+                    if _count(row, "block_tokens") != stated:
+                        raise _BadRow(f"block_tokens changes from {stated}. Split the file here.")
             except _BadRow as error:
                 raise KVFerryError(f"{path}, line {number}: {error}") from None
             line_numbers.append(number)
