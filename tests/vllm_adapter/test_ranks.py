@@ -30,8 +30,9 @@ MIB = 1 << 20
 
 def check_restore(llm):
     """Also overflows the pool, so that its last slot is used. Returns each rank's pool."""
-    for seed in range(1, 4):
-        generate(llm, random_prompt(900, seed))
+    # A hybrid's prefix leaves whole, so it takes many lengths for one to fill the pool exactly.
+    for seed in range(1, 41):
+        generate(llm, random_prompt(17 + 16 * (seed % 7), seed), max_tokens=2)
     cold = generate(llm, PROMPT)
     forget(llm)
     restored = generate(llm, PROMPT)
@@ -47,7 +48,7 @@ def check_restore(llm):
 
 
 def test_tensor_parallel_ranks_share_one_budget(checkpoint):
-    way_in = connector("host.size=1MiB")
+    way_in = connector("host.size=1MiB", "policy=lru")
     with offloading_engine(checkpoint("llama"), way_in, tensor_parallel_size=2) as llm:
         pools = check_restore(llm)
     assert [pool["size"] for pool in pools] == [MIB // 2] * 2
@@ -58,7 +59,9 @@ def test_pipeline_stages_of_unequal_size(tmp_path):
     """One stage has two layers, and the other has one, and none of the full-attention group."""
     layer_types = ["sliding_attention", "full_attention", "sliding_attention"]
     model = save_checkpoint("gemma3", tmp_path, num_hidden_layers=3, layer_types=layer_types)
-    with offloading_engine(model, connector("host.size=1MiB"), pipeline_parallel_size=2) as llm:
+    with offloading_engine(
+        model, connector("host.size=1MiB", "policy=lru"), pipeline_parallel_size=2
+    ) as llm:
         pools = check_restore(llm)
     assert sorted(sum(pool["block_bytes"]) for pool in pools) == [8192, 16384]
     assert 0.9 * MIB < sum(pool["size"] for pool in pools) <= MIB
@@ -66,7 +69,7 @@ def test_pipeline_stages_of_unequal_size(tmp_path):
 
 def test_mla_pages_are_kept_once_and_a_kill_leaves_nothing(checkpoint):
     shared_memory = set(Path("/dev/shm").iterdir())
-    way_in = connector("host.size=4608KiB")
+    way_in = connector("host.size=4608KiB", "policy=lru")
     with offloading_engine(checkpoint("deepseek_v3"), way_in, tensor_parallel_size=2) as llm:
         first, second = check_restore(llm)
         assert manager(llm).backend.shape.num_rows == 4608 * 1024 // (2 * 16 * 576 * 4)
