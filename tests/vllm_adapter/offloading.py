@@ -1,6 +1,7 @@
 """Engines with kvferry, and ways to look at and damage what it holds."""
 
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -41,9 +42,21 @@ def transfers():
     return get_kv_transfer_group().connector_worker.worker.transfers
 
 
+def engine_core(llm):
+    return llm.llm_engine.engine_core.engine_core
+
+
 def manager(llm):
-    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-    return scheduler.connector.connector_scheduler.manager.core
+    return engine_core(llm).scheduler.connector.connector_scheduler.manager.core
+
+
+def settle(llm):
+    """Step until no transfer is left, as a server does. An `LLM` stops at its last request."""
+    core, deadline = engine_core(llm), time.monotonic() + 60
+    while core.scheduler.has_requests() or core.batch_queue:
+        assert time.monotonic() < deadline, "the engine never came to rest"
+        core.step_fn()
+        time.sleep(0.001)
 
 
 class Probe:
@@ -81,6 +94,8 @@ class Probe:
 
 def forget(llm):
     """Empty the engine's own cache, bytes too, so that only a real load can bring them back."""
+    # vLLM makes a block's next user wait for its store, but knows nothing of this zeroing.
+    settle(llm)
     assert llm.reset_prefix_cache()
     llm.collective_rpc("zero_device_cache")
 

@@ -1,5 +1,7 @@
 """A real engine restores a prefix through kvferry."""
 
+import time
+
 import pytest
 from vllm.config import KVEventsConfig
 
@@ -19,6 +21,7 @@ from tests.vllm_adapter.offloading import (
     manager,
     offloading_engine,
     same,
+    settle,
     transfers,
 )
 
@@ -61,6 +64,7 @@ def test_a_prefix_that_fell_out_comes_back(checkpoint, cold, way_in):
         assert same(generate(llm, PROMPT), cold[0])
 
         generate(llm, OTHERS[0])
+        settle(llm)
         llm.collective_rpc("zero_host_pool")
         assert not same(generate(llm, PROMPT), cold[0])
 
@@ -78,6 +82,20 @@ def test_the_triton_kernels_restore_inside_an_engine(checkpoint, cold, monkeypat
     assert same(restored, cold[0])
 
 
+def test_a_store_that_outlasts_its_request_comes_back(checkpoint, cold, monkeypatch):
+    def slowly(*arguments, run=cpu.CpuCopier.run):
+        time.sleep(0.3)
+        run(*arguments)
+
+    with offloading_engine(checkpoint("llama")) as llm:
+        monkeypatch.setattr(cpu.CpuCopier, "run", slowly)
+        generate(llm, PROMPT)
+        forget(llm)
+        restored = generate(llm, PROMPT)
+    assert restored.num_cached_tokens == 192
+    assert same(restored, cold[0])
+
+
 @pytest.mark.parametrize("order", ["LBNHC", "BLHNC"])
 def test_slots_hold_the_same_bytes_whatever_the_caches_order(checkpoint, monkeypatch, order):
     pools = []
@@ -88,6 +106,7 @@ def test_slots_hold_the_same_bytes_whatever_the_caches_order(checkpoint, monkeyp
         )
         with offloading_engine(checkpoint("llama")) as llm:
             generate(llm, PROMPT)
+            settle(llm)
             (cache,) = transfers().caches
             pools.append((cache.layers[0].tensor.stride(), transfers().pool.memory.clone()))
     (first_strides, first), (second_strides, second) = pools
@@ -97,6 +116,7 @@ def test_slots_hold_the_same_bytes_whatever_the_caches_order(checkpoint, monkeyp
 
 
 def is_idle(llm):
+    settle(llm)
     return not (manager(llm)._readers or manager(llm)._filling)
 
 
@@ -141,6 +161,7 @@ def test_a_failed_copy_is_recomputed_and_never_served(checkpoint, cold, monkeypa
             patch.setattr(cpu.CpuCopier, "run", fail)
             assert same(generate(llm, PROMPT), cold[0])
             generate(llm, OTHERS[0])
+            settle(llm)
         forget(llm)
         after_a_failed_store = generate(llm, OTHERS[0])
         assert after_a_failed_store.num_cached_tokens == 0
@@ -168,7 +189,9 @@ def test_stores_and_evictions_are_published_as_kv_events(checkpoint):
         publisher = llm.llm_engine.engine_core.engine_core.scheduler.kv_event_publisher
         publisher.publish = lambda batch: published.extend(batch.events)
         generate(llm, PROMPT)
+        settle(llm)
         generate(llm, OTHERS[0])
+        settle(llm)
     counts = {"BlockStored": 0, "BlockRemoved": 0}
     for event in published:
         if event.medium == "CPU":
