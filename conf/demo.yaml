@@ -7,13 +7,12 @@ defaults:
 host:
   size: 4GiB
 
-model: HuggingFaceTB/SmolLM2-135M-Instruct
-
 hydra:
   help:
     header: |-
       kvferry demo [SETTING=VALUE ...]
       Time a cold prompt, a hit in vLLM's own cache and a restore from host memory.
+      tiers=disk also restarts the engine, in a temporary folder unless disk.path names one.
     footer: |
       Groups, chosen as group=option:
       $APP_CONFIG_GROUPS

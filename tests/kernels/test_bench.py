@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvferry import KVFerryError
-from kvferry.config.schema import BenchSettings, TransferBenchSettings
+from kvferry.config.bench import BenchSettings, TransferBenchSettings
 from kvferry_kernels.bench import batched_dma, measure, methods, suite
 from kvferry_kernels.bench.workloads import Shape, Workload
 

@@ -26,6 +26,7 @@ C_TYPES = {
     "const void*": ctypes.c_void_p,
     "cudaStream_t": ctypes.c_void_p,
     "void**": ctypes.POINTER(ctypes.c_void_p),
+    "enum cudaStreamCaptureMode*": ctypes.POINTER(ctypes.c_int),
     "size_t": ctypes.c_size_t,
     "unsigned int": ctypes.c_uint,
 }
@@ -58,10 +59,11 @@ def test_runtime_signatures_match_the_header(name):
 @needs_cuda_build
 def test_runtime_constants_match_the_header():
     names = ("cudaHostRegisterPortable", "cudaHostRegisterMapped", "cudaMemcpyDefault")
+    names += ("cudaStreamCaptureModeRelaxed",)
     text = header("driver_types.h")
     values = [int(re.search(rf"{name}\s+=?\s*(0x\w+|\d+)", text)[1], 0) for name in names]
     ours = [cudart.HOST_REGISTER_PORTABLE, cudart.HOST_REGISTER_MAPPED, cudart.MEMCPY_DEFAULT]
-    assert ours == values
+    assert [*ours, cudart.STREAM_CAPTURE_MODE_RELAXED] == values
 
 
 @needs_cuda_build
@@ -132,6 +134,10 @@ class FakeCuda:
         monkeypatch.setattr(cuda, "stream", checked(cuda.stream, use))
         monkeypatch.setattr(cuda, "device", checked(cuda.device, nullcontext))
         monkeypatch.setattr(cuda, "current_stream", checked(cuda.current_stream, Stream))
+        place = {"pci_domain_id": 0xFFFF, "pci_bus_id": 0xFF, "pci_device_id": 0x1F}
+        assert not torch.version.cuda or all(hasattr(cuda._CudaDeviceProperties, n) for n in place)
+        describe = checked(cuda.get_device_properties, lambda device: SimpleNamespace(**place))
+        monkeypatch.setattr(cuda, "get_device_properties", describe)
         assert callable(torch.Tensor.pin_memory)
         monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
         self.message = ctypes.create_string_buffer(b"out of memory")
@@ -158,6 +164,10 @@ class FakeCuda:
         ctypes.memmove(destination, source, size)
         return 0 if stream == 1 << 40 else 1
 
+    def ThreadExchangeStreamCaptureMode(self, mode):
+        self.calls.append(("capture mode", mode[0]))
+        return 0
+
     def GetLastError(self):
         error, self.pending_error = self.pending_error, 0
         return error
@@ -180,7 +190,11 @@ def test_the_whole_path_runs_through_the_cuda_device(monkeypatch):
     transfers.submit(0, [Move(0, [1], [2])], store=True)
     transfers.close()
     assert transfers.poll() == [(0, cache.block_bytes, 0.25, None)]
-    assert fake.calls == [("register", pool.address, 12 * 3072), ("unregister", pool.address)]
+    assert fake.calls == [
+        ("capture mode", 2),
+        ("register", pool.address, 12 * 3072),
+        ("unregister", pool.address),
+    ]
 
 
 def test_a_failed_registration_leaves_no_error_for_the_next_launch(monkeypatch):

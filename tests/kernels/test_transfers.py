@@ -22,7 +22,7 @@ from tests.kernels.caches import memory_of, noise, pool_for, random_cache
 @pytest.fixture
 def opened(device):
     def open_for(caches, pool, strategy="auto", staging="8KiB", **options):
-        settings = TransferSettings(strategy, staging)
+        settings = TransferSettings(strategy, staging, pin_in_background=False)
         options = {"may_fall_back": False, **options}
         transfers.append(open_transfers(caches, pool, settings, device=device, **options))
         return transfers[-1]

@@ -73,10 +73,12 @@ def sampling_params(max_tokens=8, **sampling):
     return SamplingParams(max_tokens=max_tokens, **defaults | sampling)
 
 
-def generate_batch(llm, prompts, max_tokens=8, **sampling):
+def generate_batch(llm, prompts, max_tokens=8, lora=None, salt=None, **sampling):
     params = sampling_params(max_tokens, **sampling)
-    inputs = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
-    return [_generation(result) for result in llm.generate(inputs, params, use_tqdm=False)]
+    salted = {"cache_salt": salt} if salt else {}
+    inputs = [{"prompt_token_ids": list(prompt), **salted} for prompt in prompts]
+    results = llm.generate(inputs, params, use_tqdm=False, lora_request=lora)
+    return list(map(_generation, results))
 
 
 def generate(llm, token_ids, max_tokens=8, **sampling):

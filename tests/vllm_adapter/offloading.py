@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from prometheus_client import REGISTRY
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.kv_offload.base import get_offload_group_idx
 
+from tests.faulty import Faulty
 from tests.vllm_adapter.engines import engine
 
 TOLERANCE = 1e-4
@@ -20,6 +22,10 @@ PROBE = f"{__name__}.Probe"
 def connector(*overrides, **extra):
     extra = {"kvferry": ["host.size=32MiB", *overrides], **extra}
     return {"kv_connector": "KVFerryConnector", "kv_connector_extra_config": extra}
+
+
+def on_disk(folder, *overrides, **extra):
+    return connector("tiers=disk", f"disk.path={folder}", *overrides, **extra)
 
 
 def bare_spec(**extra):
@@ -39,15 +45,40 @@ def offloading_engine(model, way_in=None, **engine_args):
 
 def transfers():
     """Those of the worker in this process."""
-    return get_kv_transfer_group().connector_worker.worker.transfers
+    outer = get_kv_transfer_group()
+    (ours,) = [c for c in getattr(outer, "_connectors", [outer]) if hasattr(c, "connector_worker")]
+    return ours.connector_worker.worker.transfers
 
 
 def engine_core(llm):
     return llm.llm_engine.engine_core.engine_core
 
 
+def bridge(llm):
+    outer = engine_core(llm).scheduler.connector
+    (ours,) = [c for c in getattr(outer, "_connectors", [outer]) if hasattr(c, "scheduler")]
+    return ours.scheduler.manager
+
+
 def manager(llm):
-    return engine_core(llm).scheduler.connector.connector_scheduler.manager.core
+    return bridge(llm).core
+
+
+def faulty(llm, tier=0):
+    """The engine's storage tier, which fails from now on when told to."""
+    found = bridge(llm).storage.tiers[tier]
+    found.storage = Faulty(found.storage)
+    return found.storage
+
+
+def metric(name, **labels):
+    """As `/metrics` would show it. The engine must have `disable_log_stats=False`."""
+    return sum(
+        sample.value
+        for family in REGISTRY.collect()
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    )
 
 
 def settle(llm):
@@ -55,7 +86,7 @@ def settle(llm):
     core, deadline = engine_core(llm), time.monotonic() + 60
     while core.scheduler.has_requests() or core.batch_queue:
         assert time.monotonic() < deadline, "the engine never came to rest"
-        core.step_fn()
+        llm.llm_engine.step()
         time.sleep(0.001)
 
 
@@ -102,6 +133,7 @@ def forget(llm):
 
 def zero_group(llm, group):
     """Zero one cache group's slots on every rank."""
+    settle(llm)
     slots = [
         slot
         for segment in manager(llm)._index

@@ -1,12 +1,13 @@
 """vLLM's real scheduler and connector, with a script in place of the model's forward pass.
 
 It serves what the CPU platform cannot run. Each position's KV is a hash of the tokens that it
-depends on, and every step checks all that attention would read. The checkpoint's last layer
-plays an EAGLE drafter's, whose KV at a position also depends on the token after it.
+depends on, and every step checks all that attention would read. Under speculation, the
+checkpoint's last layer plays an EAGLE drafter's, whose KV also depends on the token after it.
 """
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
@@ -39,7 +40,7 @@ class Sequence:
 class ScriptedWorker(TorchCpuWorker, Probe):
     def init_device(self):
         super().init_device()
-        self.sequences, self.wrong_layers = {}, set()
+        self.sequences, self.wrong_layers, self.weights = {}, set(), 0
 
     def get_kv_cache_layer_configs(self):
         return self._with_a_drafter(super().get_kv_cache_layer_configs())
@@ -49,8 +50,14 @@ class ScriptedWorker(TorchCpuWorker, Probe):
         return self._with_a_drafter(super().get_kv_cache_spec())
 
     def _with_a_drafter(self, layers):
-        self.drafter = list(layers)[-1]
+        self.drafter = self.vllm_config.speculative_config and list(layers)[-1]
+        if not self.drafter:
+            return layers
         return {**layers, self.drafter: replace(layers[self.drafter], is_draft=True)}
+
+    def update_weights(self):
+        """From now on, the same tokens give other KV."""
+        self.weights += 1
 
     def take_wrong_layers(self):
         wrong, self.wrong_layers = self.wrong_layers, set()
@@ -76,6 +83,8 @@ class ScriptedWorker(TorchCpuWorker, Probe):
         return DraftTokenIds(self.sampling, [[guess, 0] for guess in guesses])
 
     def _follow(self, step):
+        for name in step.finished_req_ids:
+            self.sequences.pop(name, None)
         for new in step.scheduled_new_reqs:
             block_ids = [list(ids) for ids in new.block_ids]
             self.sequences[new.req_id] = Sequence(
@@ -100,16 +109,19 @@ class ScriptedWorker(TorchCpuWorker, Probe):
                     break
         sequence.tokens += sampled
         # Rejected drafts leave KV that belongs to no prefix.
-        hashes = torch.tensor(prefix_hashes(sequence.tokens) + [-1] * len(drafts)).float()
+        hashes = np.array(prefix_hashes(sequence.tokens) + [-1] * len(drafts), np.float32)
         modules = self.vllm_config.compilation_config.static_forward_context
         groups = self.model_runner.kv_cache_config.kv_cache_groups
         for group, block_ids in zip(groups, sequence.block_ids, strict=True):
             for layer in group.layer_names:
                 window = modules[layer].sliding_window or end
-                positions = torch.arange(max(0, start - window + 1), end)
-                values = hashes[positions + (layer == self.drafter), None, None]
-                cache, fresh = modules[layer].kv_cache, positions >= start
-                blocks, places = torch.tensor(block_ids)[positions // 16], positions % 16
+                positions = np.arange(max(0, start - window + 1), end)
+                cache, fresh = modules[layer].kv_cache.numpy(), positions >= start
+                own = self.weights * 1009 + list(modules).index(layer) * 331
+                within = np.arange(cache.shape[1] * cache.shape[3], dtype=np.float32) + own
+                values = hashes[positions + (layer == self.drafter), None] + within
+                values = values.reshape(len(positions), cache.shape[1], -1)
+                blocks, places = np.array(block_ids)[positions // 16], positions % 16
                 cache[blocks[fresh], :, places[fresh]] = values[fresh]
                 if (cache[blocks, :, places] != values).any():
                     self.wrong_layers.add(layer)

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -12,13 +11,9 @@ from pathlib import Path
 from urllib.error import URLError
 from urllib.request import ProxyHandler, Request, build_opener
 
+from tests.servers import free_ports
+
 KVFERRY = str(Path(sys.executable).with_name("kvferry"))
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def http(url, body=None):
@@ -30,7 +25,7 @@ def http(url, body=None):
 
 @contextmanager
 def server(log, settings, flags):
-    port = free_port()
+    (port,) = free_ports(1)
     command = [KVFERRY, "serve", *settings, "--", "--host=127.0.0.1", f"--port={port}", *flags]
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)

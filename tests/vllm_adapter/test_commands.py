@@ -7,7 +7,7 @@ from kvferry.cli.main import main
 from kvferry.config.schema import DemoSettings
 from kvferry_vllm import versions
 from kvferry_vllm.cli import demo, serve
-from kvferry_vllm.cli.demo_engine import Answer
+from kvferry_vllm.cli.demo import Answer
 from tests.vllm_adapter.server import http, server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

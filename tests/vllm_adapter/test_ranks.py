@@ -114,4 +114,4 @@ def test_replicas_that_fit_alone_but_not_together_are_refused(config):
     quarter = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
     eighth = replace(config, parallel=replace(config.parallel, data_parallel_rank_local=7))
     with pytest.raises(KVFerryError, match="8 data-parallel replicas of"):
-        Ranks(eighth).open_pool(PoolShape(1, (1,), ((quarter,),)), 1)
+        Ranks(eighth).open_pool(PoolShape(1, (1,), ((quarter,),)), 1, 1)

@@ -193,8 +193,8 @@ class LedgerSpec(theirs.KVCacheSpec):
 def described(spec, tensor):
     manager = managers.FullAttentionManager.config() if BY_MANAGER else None
     layer = {"layer.7": translate(spec, manager)}
-    (blocks,) = describe_typed({"layer.7": tensor}, [layer], 4, {"layer.7": FLASH})
-    return layer["layer.7"], blocks
+    (found,) = describe_typed({"layer.7": tensor}, [layer], 4, {"layer.7": FLASH})
+    return layer["layer.7"], found["layer.7"].page
 
 
 @pytest.mark.parametrize(
@@ -208,10 +208,10 @@ def described(spec, tensor):
 )
 def test_only_a_known_kind_is_read_as_keys_and_values(spec, shape, known):
     tensor = torch.zeros(shape, dtype=torch.float16)
-    ours, blocks = described(spec, tensor)
+    ours, page = described(spec, tensor)
     assert isinstance(ours, OpaqueSpec) != known
-    assert (blocks.layers[0].page.encoding == PLAIN) == known
-    assert blocks.block_bytes == ours.unpadded_page_size_bytes == tensor.nbytes // 4
+    assert (page.encoding == PLAIN) == known
+    assert page.size == ours.unpadded_page_size_bytes == tensor.nbytes // 4
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,10 @@ class MappingError(KVFerryError, ValueError):
     """The ids of a copy are not valid. Nothing was written."""
 
 
+class StorageError(KVFerryError):
+    """A storage tier cannot be reached, or has failed. An engine goes on without it."""
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """The sentence that follows "unknown name": the nearest choice, else all of them."""
     known = sorted(choices)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from kvferry.config.schema import TransferSettings, check_at_least
+from kvferry.config.checks import check_at_least
+from kvferry.config.schema import TransferSettings
 from kvferry.errors import MappingError
 from kvferry.specs.layouts import Layout, PageShape, candidate_layouts
 from kvferry.specs.pages import PLAIN
@@ -57,7 +58,8 @@ class CacheEngine:
         device: torch.device | str | None = None,
         strategy: str = "auto",
     ) -> None:
-        stages, settings = config.pipeline_parallel_size, TransferSettings(strategy)
+        stages = config.pipeline_parallel_size
+        settings = TransferSettings(strategy, pin_in_background=False)
         check_at_least("num_layers", config.num_layers, 1)
         check_at_least("pipeline_parallel_size", stages, 1)
         check_at_least("num_device_blocks", num_device_blocks, stages)

@@ -11,6 +11,7 @@ from kvferry.errors import MappingError
 from kvferry.specs.pool import PoolShape
 from kvferry_kernels.blocks import Blocks, Ids, checked_ids
 from kvferry_kernels.devices.base import Device
+from kvferry_kernels.pinning import Pinning
 
 # One registration holds a driver lock throughout, and fails outright at 512 GiB.
 _PIECE_BYTES = 1 << 30
@@ -34,24 +35,9 @@ class HostPool:
         # Pieces end on a row, so that no slot spans two, and on a page, so that none overlap.
         step = lcm(row_bytes, mmap.PAGESIZE)
         self.piece_bytes = max(1, piece_bytes // step) * step
-        self._pinned: list[int] = []
 
-    def pin(self, device: Device) -> bool:
-        """Returns whether kernels can address the pool. After a failure, nothing stays pinned."""
-        addressable = True
-        try:
-            for start in range(0, len(self.memory), self.piece_bytes):
-                size = min(self.piece_bytes, len(self.memory) - start)
-                addressable &= device.pin(self.address + start, size)
-                self._pinned.append(self.address + start)
-        except BaseException:
-            self.unpin(device)
-            raise
-        return addressable
-
-    def unpin(self, device: Device) -> None:
-        while self._pinned:
-            device.unpin(self._pinned.pop())
+    def pin(self, device: Device, pause: float | None = None) -> Pinning:
+        return Pinning(device, self.address, len(self.memory), self.piece_bytes, pause)
 
     def grain(self, group: int, block_bytes: int) -> int:
         """The largest step at which all of a group's blocks start."""

@@ -1,4 +1,4 @@
-"""Describe vLLM's live KV cache to the kernels, one `Blocks` for each offloaded group."""
+"""Describe vLLM's live KV cache to the kernels, for each offloaded group."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,8 +32,8 @@ def describe_typed(
     group_specs: Sequence[Mapping[str, KVCacheSpec]],
     num_blocks: int,
     modules: Mapping[str, Any],
-) -> list[Blocks]:
-    """`tensors`, each group's specs and the model's `modules` are by layer name.
+) -> list[dict[str, Layer]]:
+    """`tensors`, each group's specs and layers, and the model's `modules` are by layer name.
 
     Each page has exactly the bytes that its spec gives, so the specs are what sizes the pool.
     """
@@ -43,8 +43,8 @@ def describe_typed(
         layers = {}
         for name, spec in specs.items():
             tensor = _checked_tensor(tensors.get(name), name, spec, num_blocks)
-            layers[tensor.data_ptr()] = _describe(tensor, spec, num_blocks, modules.get(name))
-        groups.append(Blocks(tuple(layers.values()), num_blocks))
+            layers[tensor.data_ptr()] = name, _describe(tensor, spec, num_blocks, modules.get(name))
+        groups.append(dict(layers.values()))
     return groups
 
 

@@ -19,6 +19,11 @@ class Group(NamedTuple):
     """How many chunks before a token it takes to resume there; None for all."""
 
 
+def leading_group(groups: Mapping[int, Group]) -> Group:
+    """The one in whose chunks a prompt is measured: a full-attention one if there is any."""
+    return min(groups.values(), key=lambda group: group.window_chunks is not None)
+
+
 class Chain:
     """vLLM notes each key with the token at which it ends, and adds keys as a request grows."""
 
@@ -55,9 +60,8 @@ class Chain:
             self.request.keys_on_device = self.request.positions.get(key, 0)
 
     def served(self, context: vllm.ReqContext) -> Served:
-        """The prompt, in the chunks of one group: a full-attention one if there is any."""
         request = self.request
-        group = min(self._groups.values(), key=lambda group: group.window_chunks is not None)
+        group = leading_group(self._groups)
         keys = request.keys[: request.chain_length]
         if len(self._groups) > 1:
             keys = list(compress(keys, map(group.number.__eq__, request.groups)))

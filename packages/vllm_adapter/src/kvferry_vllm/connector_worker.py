@@ -1,37 +1,62 @@
 """The connector's worker side. vLLM's builds a pointer per layer and block; this passes ids."""
 
-from dataclasses import replace
+import logging
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import cast
 
 import torch
 
 from kvferry.specs.offloading import BlockBytes
+from kvferry_kernels.blocks import Blocks
 from kvferry_vllm import vllm_api as vllm
 from kvferry_vllm.caches import describe_typed
 from kvferry_vllm.spec import KVFerrySpec
+from kvferry_vllm.storage.handshake import Receipt, StorageReport, describe_pieces, this_machine
+from kvferry_vllm.storage.identity import identify
 from kvferry_vllm.translate import layer_specs
 from kvferry_vllm.worker import WorkerBridge
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class PoolReport(vllm.KVConnectorHandshakeMetadata):
+    """From workers to the scheduler, whose own config describes only the first pipeline stage."""
+
+    block_bytes: BlockBytes
+    storage: StorageReport | None = None
 
 
 class ConnectorWorker(vllm.OffloadingConnectorWorker):
     spec: KVFerrySpec
     worker: WorkerBridge
-    block_bytes: BlockBytes
+    report: PoolReport
+    _receipt: Receipt | None = None
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        spec, config, num_blocks = self.spec, self.vllm_config, self.kv_cache_config.num_blocks
         groups = self.kv_cache_config.kv_cache_groups
-        caches = describe_typed(
-            kv_caches,
-            [layer_specs(groups[group.group_id]) for group in self.spec.config.groups],
-            self.kv_cache_config.num_blocks,
-            self.vllm_config.compilation_config.static_forward_context,
-        )
-        ranks = self.spec.ranks
-        self.block_bytes = ranks.gather_block_bytes([cache.block_bytes for cache in caches])
-        replicas = self.vllm_config.parallel_config.data_parallel_size_local
-        ranks.replicas_on_node = max(ranks.replicas_on_node, replicas)
-        self.worker = self.spec.open_worker(caches, self.block_bytes)
+        specs = [layer_specs(groups[group.group_id]) for group in spec.config.groups]
+        modules = config.compilation_config.static_forward_context
+        layers = describe_typed(kv_caches, specs, num_blocks, modules)
+        caches = [Blocks(tuple(group.values()), num_blocks) for group in layers]
+        block_bytes = spec.ranks.gather_block_bytes([cache.block_bytes for cache in caches])
+        replicas = config.parallel_config.data_parallel_size_local
+        self.worker = spec.open_worker(caches, block_bytes, replicas)
+        self.report = PoolReport(block_bytes)
+        if spec.settings.tiers.storages:
+            self._receipt, weights_id = Receipt(), spec.settings.storage.weights_id
+            self.report.storage = StorageReport(
+                this_machine(),
+                self._receipt.path,
+                self.worker.transfers.pool.backing.path if spec.ranks.has_own_part else None,
+                [
+                    list(describe_pieces(*group, config, spec.replicated_layout))
+                    for group in zip(layers, specs, strict=True)
+                ],
+                identify(config, spec.config, weights_id) if spec.ranks.is_first else None,
+            )
 
     def handle_preemptions(self, kv_connector_metadata: vllm.OffloadingConnectorMetadata) -> None:
         # These jobs' blocks are about to be reused, so even this step's stores cannot wait.
@@ -51,6 +76,19 @@ class ConnectorWorker(vllm.OffloadingConnectorWorker):
             self._submit(job_id, job.dst_spec, job.src_spec, store=False, urgent=job.sync)
         if needed_now := {job_id for job_id, job in metadata.load_jobs.items() if job.sync}:
             self.worker.wait(needed_now)
+
+    def shutdown(self) -> None:
+        """Finish the last requests' stores, so that the scheduler can still write them out."""
+        receipt, self._receipt = self._receipt, None
+        try:
+            if receipt:
+                self._submit_stores()
+                self.worker.transfers.wait_for_all()
+                self.get_finished(set())
+                receipt.write(self.build_connector_worker_meta() or vllm.OffloadingWorkerMetadata())
+        except Exception:
+            logger.exception("kvferry could not finish its last stores.")
+        super().shutdown()
 
     def _submit_stores(self) -> None:
         for job_id, blocks, slots in self._unsubmitted_store_jobs:

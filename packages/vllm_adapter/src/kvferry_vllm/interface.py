@@ -9,17 +9,20 @@ from kvferry_vllm.versions import interface_error
 
 # The fields that kvferry reads or sets. One is private, and none has a stability promise.
 _FIELDS: dict[type, tuple[str, ...]] = {
-    vllm.ReqContext: ("_offload_key_positions", "load_tier_filter"),
+    vllm.ReqContext: ("_offload_key_positions", "load_tier_filter", "kv_hints"),
     vllm.DevicePointers: ("ptrs", "group_block_counts", "group_data_ref_counts", "block_indices"),
     vllm.OffloadingConnectorMetadata: ("load_jobs", "store_jobs", "jobs_to_flush"),
     vllm.TransferJob: ("req_id", "src_spec", "dst_spec", "sync"),
     vllm.TransferResult: ("job_id", "success", "transfer_size", "transfer_time"),
     vllm.PrepareStoreOutput: ("keys_to_store", "store_spec", "evicted_keys"),
-    vllm.OffloadingEvent: ("keys", "medium", "removed", "removal_expected", "req_context"),
+    vllm.OffloadingEvent: ("locality", "ownership", "removal_expected", "metadata_only"),
+    vllm.OffloadingWorkerMetadata: ("completed_jobs", "failed_jobs", "transfer_stats"),
     vllm.OffloadingConfig: ("groups", "worker_kv_bytes_per_block", "parallel"),
 }
 _WORKER_STATE = ("worker", "_unsubmitted_store_jobs", "_load_jobs")
 _HOOKS: dict[type, tuple[str, ...]] = {
+    vllm.OffloadingManager: ("has_pending_work", "on_reset_flushed", "get_stats"),
+    vllm.OffloadingConnectorStats: ("metric_sections",),
     vllm.OffloadingConnector: ("get_handshake_metadata", "set_xfer_handshake_metadata_pp_aware"),
     vllm.OffloadingConnectorWorker: (
         "register_kv_caches",

@@ -6,10 +6,15 @@ from typing import Any, cast
 import numpy as np
 
 from kvferry import CPUOffloadingSpec, KVFerryError, LookupResult, OffloadingManager, Request
+from kvferry.metrics.host import HostMetrics
+from kvferry.metrics.series import Tally
 from kvferry.specs.offloading import BlockBytes
 from kvferry_vllm import vllm_api as vllm
 from kvferry_vllm.chains import Chain, Group
+from kvferry_vllm.hints import Hints
+from kvferry_vllm.metrics import INFO_LABELS, take_stats
 from kvferry_vllm.recorder import TraceRecorder
+from kvferry_vllm.tokens import TokenCounter
 
 # Reading or hashing an enum's member costs more than the rest of a lookup.
 _OUR_HIT, _OUR_MISS = LookupResult.HIT, LookupResult.MISS
@@ -23,20 +28,30 @@ class SlotSpec(vllm.LoadStoreSpec):
         self.slots = np.array(slots, dtype=np.int64)
 
 
+class Uncacheable:
+    """In the state of a request whose keys do not stand for its bytes."""
+
+
 class ManagerBridge(vllm.OffloadingManager):
+    tier_names = "host"
+
     def __init__(
         self,
         groups: Mapping[int, Group],
         make_spec: Callable[[BlockBytes], CPUOffloadingSpec],
         make_recorder: Callable[[], TraceRecorder | None] = lambda: None,
+        access_mode: str = "readwrite",
     ) -> None:
-        """`groups` is by vLLM's group id."""
+        """`groups` is by vLLM's group id. vLLM 0.34 does not know of `access_mode`."""
         self._groups, self._make_spec, self._make_recorder = groups, make_spec, make_recorder
+        self._reads, self._writes = access_mode != "write", access_mode != "read"
         self._core: OffloadingManager | None = None
         self._recorder: TraceRecorder | None = None
         self._unrecorded: dict[int, vllm.ReqContext] = {}
         self._looking: vllm.ReqContext | None = None
         self._looked_at = Request()
+        self._hints = Hints()
+        self.tally = Tally()
 
     @property
     def core(self) -> OffloadingManager:
@@ -48,17 +63,22 @@ class ManagerBridge(vllm.OffloadingManager):
         """Size the pool. vLLM asks for its manager before workers have said what they hold."""
         # They say it again when the engine wakes from sleep, with the same pool.
         if self._core is None:
-            self._core = self._make_spec(block_bytes).get_manager()
+            self._spec = self._make_spec(block_bytes)
+            self._core = self._spec.get_manager()
             self._look_up = self._core.lookup
             self._recorder = self._make_recorder()
+            self._metrics = HostMetrics(self._core, self.tally)
+            self._tokens = TokenCounter(self._groups, self.tally, self._metrics.losses)
 
     def on_new_request(self, req_context: vllm.ReqContext) -> vllm.RequestOffloadingContext:
+        if req_context.kv_hints is not None:
+            self._hints.arrived(req_context, self.core.leases)
         return vllm.RequestOffloadingContext()
 
     def lookup(self, key: vllm.OffloadKey, req_context: vllm.ReqContext) -> vllm.LookupResult:
         # Lookups come in runs for one request, so the checks are made once for each run.
         if req_context is not self._looking or key not in self._looked_at.positions:
-            if not req_context.load_tier_filter.allows(vllm.Medium.CPU, vllm.Locality.LOCAL):
+            if not self._may_load(req_context):
                 return _MISS
             self._looking, self._looked_at = req_context, self._request(req_context, key)
             if key not in self._looked_at.positions:
@@ -76,7 +96,11 @@ class ManagerBridge(vllm.OffloadingManager):
     def prepare_load(
         self, keys: Collection[vllm.OffloadKey], req_context: vllm.ReqContext
     ) -> SlotSpec:
-        return SlotSpec(self.core.prepare_load(keys, self._request(req_context)))
+        request = self._request(req_context)
+        slots = self.core.prepare_load(keys, request)
+        end = self._tokens.loading(req_context, request, keys, self._sources(req_context))
+        self._tokens.count_misses(req_context, request, end, self._trouble(req_context))
+        return SlotSpec(slots)
 
     def complete_load(
         self, keys: Collection[vllm.OffloadKey], req_context: vllm.ReqContext
@@ -91,9 +115,15 @@ class ManagerBridge(vllm.OffloadingManager):
         trigger: Any = None,
     ) -> vllm.PrepareStoreOutput | None:
         request = self._request(req_context)
+        # The first offer comes in a request's first step, when it has computed nothing itself.
+        had = req_context.num_computed_tokens or 0
+        self._tokens.count_misses(req_context, request, had, self._trouble(req_context))
+        if not self._writes or req_context.get_state(Uncacheable) is not None:
+            return vllm.PrepareStoreOutput([], SlotSpec([]), [])
         # A key that came before its predecessors is not on the chain yet, and is passed over.
         chained = filter(request.positions.__contains__, keys)
-        plan = self.core.prepare_store(chained, request, partial=True)
+        admit = self._must_admit(req_context)
+        plan = self.core.prepare_store(chained, request, partial=True, admit=admit)
         if plan is None:
             return None
         return vllm.PrepareStoreOutput(
@@ -113,8 +143,10 @@ class ManagerBridge(vllm.OffloadingManager):
         self.core.complete_store(keys, self._request(req_context), success)
 
     def on_request_finished(self, req_context: vllm.ReqContext) -> None:
+        request = self._request(req_context)
         # Its blocks stay in the engine's own cache from now on, and the next turn follows soon.
-        self.core.touch(self._request(req_context))
+        self.core.touch(request)
+        self._hints.finished(req_context, request, self.core.leases)
         self._record(req_context)
 
     def take_events(self) -> Iterable[vllm.OffloadingEvent]:
@@ -128,8 +160,20 @@ class ManagerBridge(vllm.OffloadingManager):
             for event in self.core.take_events()
         ]
 
+    def get_stats(self) -> vllm.OffloadingConnectorStats | None:
+        self._metrics.read_gauges()
+        return take_stats(self.tally)
+
+    def config_info(self) -> list[dict[str, Any]]:
+        shape, config = self._spec.shape, self._spec.config
+        tokens = shape.tokens_held(group.tokens_per_chunk for group in self._groups.values())
+        values = (shape.least_slots, config.blocks_per_chunk, shape.total_bytes, tokens)
+        return [dict(zip(INFO_LABELS, (*values, config.policy, self.tier_names), strict=True))]
+
     def reset_cache(self) -> None:
         self.core.reset()
+        self._hints.clear()
+        self._metrics.losses.clear()
         if self._recorder:
             self._recorder.forget()
 
@@ -139,6 +183,20 @@ class ManagerBridge(vllm.OffloadingManager):
             for context in list(self._unrecorded.values()):
                 self._record(context)
             self._recorder.close()
+
+    def _may_load(self, context: vllm.ReqContext) -> bool:
+        allowed = context.load_tier_filter.allows(vllm.Medium.CPU, vllm.Locality.LOCAL)
+        return allowed and self._reads and not context.get_state(Uncacheable)
+
+    def _must_admit(self, context: vllm.ReqContext) -> bool:
+        return self._hints.wants_kept(context)
+
+    def _sources(self, context: vllm.ReqContext) -> Mapping[bytes, str]:
+        """The keys that came for this request from beyond the host tier."""
+        return {}
+
+    def _trouble(self, context: vllm.ReqContext) -> tuple[str | None, int]:
+        return None, 0
 
     def _request(self, context: vllm.ReqContext, lookup: vllm.OffloadKey | None = None) -> Request:
         chain = context.get_state(Chain)

@@ -7,8 +7,12 @@ CPU_PLATFORM_VARIABLE = "KVFERRY_CPU_PLATFORM"
 
 def register_connector() -> None:
     """Make `KVFerryConnector` a name that vLLM knows."""
+    from vllm.config import VllmConfig
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+    from kvferry_vllm import early_checks
+
+    early_checks.install(VllmConfig)
     if "KVFerryConnector" not in KVConnectorFactory._registry:
         KVConnectorFactory.register_connector(
             "KVFerryConnector", "kvferry_vllm", "KVFerryConnector"

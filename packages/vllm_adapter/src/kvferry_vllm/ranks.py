@@ -25,7 +25,15 @@ class Ranks:
         self._per_part = self._per_node if config.replicated_layout else 1
         # vLLM tells a dense model's replica that it is alone, but leaves it its place on the
         # node. So the first replica that does not fit beside those before it is refused.
-        self.replicas_on_node = (parallel.data_parallel_rank_local or 0) + 1
+        self._replicas_so_far = (parallel.data_parallel_rank_local or 0) + 1
+
+    @property
+    def is_first(self) -> bool:
+        return self._rank == 0
+
+    @property
+    def has_own_part(self) -> bool:
+        return self._rank % self._per_part == 0
 
     def gather_block_bytes(self, sizes: list[int]) -> BlockBytes:
         """Every rank's sizes, from this one's. The ranks of a pipeline stage have equal ones."""
@@ -37,9 +45,9 @@ class Ranks:
         """The sizes of the ranks that have a part of their own."""
         return block_bytes[:: self._per_part]
 
-    def open_pool(self, shape: PoolShape, blocks_per_chunk: int) -> HostPool:
+    def open_pool(self, shape: PoolShape, blocks_per_chunk: int, replicas: int) -> HostPool:
         on_this_node = shape.total_bytes * self._per_node // self._parallel.world_size
-        check_memory(on_this_node, self.replicas_on_node)
+        check_memory(on_this_node, max(replicas, self._replicas_so_far))
         part, place = divmod(self._rank, self._per_part)
         own = None if place else HostPool(shape, part, blocks_per_chunk)
         paths = []

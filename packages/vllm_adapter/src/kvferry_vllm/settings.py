@@ -1,76 +1,135 @@
 """Read kvferry's settings from vLLM's `kv_connector_extra_config`. No key is ignored."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
+from kvferry.config.checks import check_choice
 from kvferry.config.compose import compose
-from kvferry.config.overrides import override
+from kvferry.config.overrides import engine_settings, override
 from kvferry.config.schema import OffloadSettings
 from kvferry.config.sizes import parse_size
 from kvferry.errors import SettingError, suggest
 
-_READ_BY_VLLM = (
-    "spec_name",
-    "spec_module_path",
-    "block_size",
-    "blocks_per_chunk",
-    "offload_prompt_only",
-    "access_mode",
-    "self_describing_kv_events",
-    "sync_load_budget_bytes",
-)
+_Reader = Callable[[Any, str], Any]
+
+
+def _as_is(value: Any, key: str) -> Any:
+    return value
+
+
+def _flag(value: Any, key: str) -> bool:
+    """vLLM would read the string "false" as true."""
+    text = str(value).strip().lower()
+    if text not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+        raise SettingError(f"{key}={value} must be true or false.")
+    return text in ("true", "1", "yes", "on")
+
+
+def _number(value: Any, key: str) -> float:
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool):
+            return float(value)
+    raise SettingError(f"{key}={value} must be a number.")
+
+
+def _count(value: Any, key: str) -> int:
+    if not (number := _number(value, key)).is_integer() or number < 1:
+        raise SettingError(f"{key}={value} must be a whole number above zero.")
+    return int(number)
+
+
+def _size_or_zero(value: Any, key: str) -> int:
+    return 0 if str(value).strip() in ("0", "0.0") else parse_size(value, key)
+
+
+def _access_mode(value: Any, key: str) -> str:
+    check_choice(key, mode := str(value).strip().lower(), ("read", "write", "readwrite"))
+    return mode
+
+
+# vLLM's connector acts on these, once they are of the type that it expects.
+_PASSED_ON: dict[str, _Reader] = {
+    "kvferry": _as_is,
+    "spec_name": _as_is,
+    "spec_module_path": _as_is,
+    "block_size": _count,
+    "blocks_per_chunk": _count,
+    "offload_prompt_only": _flag,
+    "access_mode": _access_mode,
+    "self_describing_kv_events": _flag,
+    "canonical_layout": _flag,
+    "sync_load_budget_bytes": _size_or_zero,
+}
 
 # Keys of vLLM's own offloader that are another name for a kvferry setting.
-_ALIASES: dict[str, tuple[str, Callable[[Any], object]]] = {
-    "cpu_bytes_to_use": ("host.size", lambda value: parse_size(value, "cpu_bytes_to_use")),
-    "eviction_policy": ("policy", str),
+_ALIASES: dict[str, tuple[str, _Reader]] = {
+    "cpu_bytes_to_use": ("host.size", parse_size),
+    "eviction_policy": ("policy", lambda value, key: str(value)),
+    "async_init": ("transfer.pin_in_background", _flag),
+    "async_init_pin_pace": ("transfer.pin_pause", _number),
 }
 
-_HOST_ONLY = "kvferry has only a host tier"
+_USE_DISK = 'add "tiers=disk", "disk.path=FOLDER" and "disk.size=SIZE" to the "kvferry" list'
+_LEARNED = "policy=learned, the default, decides what is worth storing"
 _REFUSED = {
-    "num_cpu_blocks": "give the budget in bytes, as host.size=64GiB",
-    "canonical_layout": "kvferry chooses the order of its own slots",
+    "num_cpu_blocks": 'give the budget in bytes, as "cpu_bytes_to_use" or host.size=64GiB',
     "cache_policy_module_path": "choose one of kvferry's policies, as policy=arc",
-    **dict.fromkeys(
-        ("store_threshold", "max_tracker_size"), "policy=learned decides what is worth storing"
-    ),
-    **dict.fromkeys(("async_init", "async_init_pin_pace"), "kvferry pins its pool at start"),
-    **dict.fromkeys(("secondary_tiers", "tier_poll_interval_s", "backpressure"), _HOST_ONLY),
-    **dict.fromkeys(("root_dir", "fs_index_size", "gds_max_io_threads"), _HOST_ONLY),
-    **dict.fromkeys(("fs_backend", "fs_backend_module_path"), _HOST_ONLY),
+    "store_threshold": _LEARNED,
+    "max_tracker_size": _LEARNED,
+    "secondary_tiers": f"{_USE_DISK}, or use tiers=valkey to share between machines",
+    "tier_poll_interval_s": "storage is polled at every step; storage.read_deadline bounds a wait",
+    "backpressure": "storage.queue_size bounds the writes in flight, and the excess is dropped",
+    "root_dir": _USE_DISK,
+    "fs_index_size": "the disk tier needs no index; disk.size bounds it",
+    "fs_backend": _USE_DISK,
+    "fs_backend_module_path": _USE_DISK,
+    "gds_max_io_threads": "kvferry has no GPUDirect Storage; storage.threads sets its I/O threads",
 }
+# At these values, vLLM's feature is off.
+_MEANS_NOTHING: dict[str, tuple[Any, ...]] = {
+    "store_threshold": (0, 1, "0", "1"),
+    "secondary_tiers": ([],),
+}
+
+
+def read_keys(extra_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The same keys, with values of the types that are meant."""
+    readers = {**_PASSED_ON, **{key: read for key, (_, read) in _ALIASES.items()}}
+    typed = {}
+    for key, value in extra_config.items():
+        if key not in readers and key not in _REFUSED:
+            nearest = suggest(key, [*readers, *_REFUSED])
+            if nearest.startswith("Choose"):
+                nearest = suggest(key, readers)
+            raise SettingError(f"Unknown key {key} in kv_connector_extra_config. {nearest}")
+        if value is None or value in _MEANS_NOTHING.get(key, ()):
+            continue
+        if key in _REFUSED:
+            raise SettingError(f"Remove {key} from kv_connector_extra_config: {_REFUSED[key]}.")
+        typed[key] = readers[key](value, key)
+    return typed
 
 
 def read_settings(extra_config: Mapping[str, Any]) -> OffloadSettings:
-    for key in extra_config:
-        _check_key(key)
-    overrides = extra_config.get("kvferry", [])
+    keys = read_keys(extra_config)
+    overrides = keys.get("kvferry", [])
     if not isinstance(overrides, list | tuple) or not all(isinstance(o, str) for o in overrides):
         raise SettingError('"kvferry" must be a list of overrides, such as ["host.size=64GiB"].')
-    aliased = {
-        key: override(setting, parse(extra_config[key]))
-        for key, (setting, parse) in _ALIASES.items()
-        if key in extra_config
-    }
-    settings = compose("connector", OffloadSettings, [*aliased.values(), *overrides])
+    aliased = {key: setting for key, (setting, _) in _ALIASES.items() if key in keys}
+    as_overrides = [override(setting, keys[key]) for key, setting in aliased.items()]
+    settings = compose("connector", OffloadSettings, [*as_overrides, *overrides])
     if settings.host.size is None:
         raise SettingError(
             'kvferry needs a memory budget. Add "kvferry": ["host.size=64GiB"] or '
             '"cpu_bytes_to_use" to kv_connector_extra_config.'
         )
-    in_force = {"host.size": settings.host.bytes, "policy": settings.policy.name}
-    for key in aliased:
-        setting, parse = _ALIASES[key]
-        if parse(extra_config[key]) != in_force[setting]:
+    in_force = {**engine_settings(settings), "host.size": settings.host.bytes}
+    for key, setting in aliased.items():
+        if keys[key] != in_force[setting]:
+            name = f"{key} (or --kv-offloading-size)" if setting == "host.size" else key
             raise SettingError(
-                f"{key}={extra_config[key]} conflicts with kvferry's {setting}. Keep one of them."
+                f"{name}={extra_config[key]} conflicts with kvferry's {setting}. Keep one of them."
             )
+    settings.check_tiers()
     return settings
-
-
-def _check_key(key: str) -> None:
-    if key in _REFUSED:
-        raise SettingError(f"Remove {key} from kv_connector_extra_config: {_REFUSED[key]}.")
-    known = ("kvferry", *_READ_BY_VLLM, *_ALIASES)
-    if key not in known:
-        raise SettingError(f"Unknown key {key} in kv_connector_extra_config. {suggest(key, known)}")

@@ -2,14 +2,19 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from kvferry import CPUOffloadingSpec, OffloadingConfig
+from kvferry.config.passwords import without_password
 from kvferry.config.sizes import format_size
 from kvferry.errors import SettingError
 from kvferry.specs.offloading import BlockBytes
 from kvferry_kernels.blocks import Blocks
+from kvferry_kernels.transfers.base import Transfers
 from kvferry_kernels.transfers.startup import open_transfers
+from kvferry_vllm import metrics
 from kvferry_vllm import vllm_api as vllm
 from kvferry_vllm.caches import describe_opaque
 from kvferry_vllm.chains import Group
@@ -18,7 +23,7 @@ from kvferry_vllm.logs import log_through_vllm
 from kvferry_vllm.manager import ManagerBridge
 from kvferry_vllm.ranks import Ranks
 from kvferry_vllm.recorder import open_recorder
-from kvferry_vllm.settings import read_settings
+from kvferry_vllm.settings import read_keys, read_settings
 from kvferry_vllm.versions import check_version, is_tested
 from kvferry_vllm.worker import WorkerBridge
 
@@ -37,10 +42,15 @@ class KVFerrySpec(vllm.OffloadingSpec):
         self.settings = read_settings(config.extra_config)
         check_version(self.settings.vllm)
         check_interface(KVFerrySpec, ManagerBridge, WorkerBridge)
-        super().__init__(config)
+        super().__init__(replace(config, extra_config=read_keys(config.extra_config)))
+        if config.canonical_layout:
+            raise SettingError(
+                'Remove canonical_layout, or use "kv_connector": "KVFerryConnector", whose '
+                "stored entries suit any parallel size."
+            )
         self.ranks = Ranks(config)
         self.replicated_layout = config.replicated_layout
-        self.manager = ManagerBridge(
+        self.manager = self._bridge_class()(
             {
                 group.group_id: Group(
                     number,
@@ -51,7 +61,16 @@ class KVFerrySpec(vllm.OffloadingSpec):
             },
             self._size,
             partial(open_recorder, self.settings.record, config),
+            self.extra_config.get("access_mode", "readwrite"),
         )
+
+    @classmethod
+    def build_metric_definitions(cls, extra_config: dict[str, Any]) -> dict[str, Any]:
+        return metrics.definitions()
+
+    @classmethod
+    def config_info_keys(cls, extra_config: dict[str, Any]) -> tuple[str, ...]:
+        return metrics.INFO_LABELS
 
     def get_manager(self) -> ManagerBridge:
         self.manager.open(self._uniform_block_bytes())
@@ -60,20 +79,47 @@ class KVFerrySpec(vllm.OffloadingSpec):
     def get_worker(self, kv_caches: vllm.CanonicalKVCaches) -> WorkerBridge:
         return self.open_worker(describe_opaque(kv_caches), self._uniform_block_bytes())
 
-    def open_worker(self, caches: Sequence[Blocks], block_bytes: BlockBytes) -> WorkerBridge:
-        shape, parallel = self._size(block_bytes).shape, self.config.parallel
-        pool = self.ranks.open_pool(shape, self.blocks_per_chunk)
+    def open_worker(
+        self, caches: Sequence[Blocks], block_bytes: BlockBytes, replicas_on_node: int = 1
+    ) -> WorkerBridge:
+        shape = self._size(block_bytes).shape
+        pool = self.ranks.open_pool(shape, self.blocks_per_chunk, replicas_on_node)
         transfers = open_transfers(caches, pool, self.settings.transfer, may_fall_back=is_tested())
-        if parallel.rank == 0:
-            logger.info(
-                "kvferry: %s of host memory holds %s tokens; policy %s; copy path %s on %s.",
-                format_size(shape.total_bytes),
-                f"{shape.tokens_held(n * self.blocks_per_chunk for n in self.tokens_per_block):,}",
-                self.settings.policy.name,
-                " and ".join(transfers.strategies),
-                next(cache.device for cache in caches if cache.layers),
-            )
+        if self.ranks.is_first:
+            self._log_start(transfers)
         return WorkerBridge(transfers)
+
+    def _bridge_class(self) -> type[ManagerBridge]:
+        if self.settings.tiers.storages:
+            raise SettingError(
+                f"The bare KVFerrySpec cannot tell models apart, which tiers="
+                f'{self.settings.tiers.name} needs. Use "kv_connector": "KVFerryConnector".'
+            )
+        return ManagerBridge
+
+    def _log_start(self, transfers: Transfers) -> None:
+        shape, caches, settings = transfers.pool.shape, transfers.caches, self.settings
+        behind = {
+            "disk": f"{format_size(settings.disk.bytes)} in {settings.disk.path}",
+            "valkey": without_password(settings.valkey.url or ""),
+        }
+        logger.info(
+            "kvferry: %s of host memory holds %s tokens%s; policy %s; copy path %s on %s.",
+            format_size(shape.total_bytes),
+            f"{shape.tokens_held(n * self.blocks_per_chunk for n in self.tokens_per_block):,}",
+            "".join(f", then {behind[name]}" for name in settings.tiers.storages),
+            settings.policy.name,
+            " and ".join(transfers.strategies),
+            next(cache.device for cache in caches if cache.layers),
+        )
+        # Every group draws on the same blocks of the device.
+        on_device = max(cache.num_blocks * cache.block_bytes for cache in caches)
+        if (share := len(transfers.pool.memory) / on_device) < 1:
+            logger.warning(
+                "kvferry's pool is smaller than the engine's own cache of %s, so it will mostly "
+                "hold what the engine has too. Raise host.size well above that.",
+                format_size(shape.total_bytes / share),
+            )
 
     def _size(self, block_bytes: BlockBytes) -> CPUOffloadingSpec:
         return CPUOffloadingSpec(
@@ -95,3 +141,7 @@ class KVFerrySpec(vllm.OffloadingSpec):
             )
         one_rank = [config.worker_kv_bytes_per_block] * len(config.groups)
         return [one_rank] * config.parallel.world_size
+
+
+# vLLM keeps up its older transfer series only for its own class of spec.
+vllm.CPUOffloadingSpec.register(KVFerrySpec)

@@ -11,7 +11,11 @@ try:
     )
     from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
         OffloadingConnectorMetadata,
+        OffloadingWorkerMetadata,
         TransferJob,
+    )
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import (
+        OffloadingConnectorStats,
     )
     from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import (
         OffloadingConnectorWorker,
@@ -19,6 +23,7 @@ try:
     from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import (
         OffloadingConnector,
     )
+    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec
     from vllm.v1.kv_offload.base import (
         CanonicalKVCaches,
@@ -28,7 +33,10 @@ try:
         Locality,
         LookupResult,
         Medium,
+        OffloadingCounterMetadata,
         OffloadingEvent,
+        OffloadingGaugeMetadata,
+        OffloadingHistogramMetadata,
         OffloadingManager,
         OffloadingSpec,
         OffloadingWorker,
@@ -40,12 +48,16 @@ try:
         get_offload_group_idx,
     )
     from vllm.v1.kv_offload.config import OffloadingConfig
+    from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
     from vllm.v1.metrics.cache_hit_source import CacheHitSource
+    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.request import Request
 except ImportError as error:
     raise interface_error(str(error).partition(" (")[0]) from error
 
 __all__ = [
     "AttentionSpec",
+    "CPUOffloadingSpec",
     "CacheHitSource",
     "CanonicalKVCaches",
     "DevicePointers",
@@ -53,6 +65,7 @@ __all__ = [
     "KVCacheConfig",
     "KVCacheSpec",
     "KVConnectorHandshakeMetadata",
+    "KVConnectorOutput",
     "KVConnectorRole",
     "LoadStoreSpec",
     "Locality",
@@ -62,14 +75,21 @@ __all__ = [
     "OffloadingConfig",
     "OffloadingConnector",
     "OffloadingConnectorMetadata",
+    "OffloadingConnectorStats",
     "OffloadingConnectorWorker",
+    "OffloadingCounterMetadata",
     "OffloadingEvent",
+    "OffloadingGaugeMetadata",
+    "OffloadingHistogramMetadata",
     "OffloadingManager",
     "OffloadingSpec",
     "OffloadingWorker",
+    "OffloadingWorkerMetadata",
     "PrepareStoreOutput",
     "ReqContext",
+    "Request",
     "RequestOffloadingContext",
+    "SchedulerOutput",
     "TransferJob",
     "TransferResult",
     "VllmConfig",

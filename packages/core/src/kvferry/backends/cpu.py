@@ -3,6 +3,10 @@
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import filterfalse
+from operator import truediv
+
+import numpy as np
 
 from kvferry.specs.pool import PoolShape
 
@@ -29,14 +33,36 @@ class CPUBackend:
         """A backend of equal slots for one group, where bytes do not matter."""
         return cls(PoolShape(num_slots, (1,), ((1,),)))
 
-    def clear(self) -> None:
-        """Free every slot."""
+    def clear(self, kept: Collection[int] = ()) -> None:
+        """Free every slot but these."""
+        kinds = {} if not kept or self._one_slot_rows else self._kinds_of_rows(kept)
         rows = self.shape.num_rows
         self._free_rows = array("i", range(rows - 1, -1, -1))
         self._row_kinds = array("i", [0]) * (0 if self._one_slot_rows else rows)
         # By kind: the free slots of each part-used row, and how many they are in all.
         self._gaps: list[OrderedDict[int, list[int]]] = [OrderedDict() for _ in self._kinds]
         self._num_gaps = [0] * len(self._kinds)
+        if kept:
+            taken = kinds or kept
+            self._free_rows = array("i", filterfalse(taken.__contains__, self._free_rows))
+        for row, kind in kinds.items():
+            self._row_kinds[row], first = kind, row * self.shape.ids_per_row
+            slots = range(first, first + self.shape.slots_per_row[kind])
+            self.free(filterfalse(kept.__contains__, slots))
+
+    @property
+    def occupancy(self) -> float:
+        """The share of the pool that is not free."""
+        gaps = sum(map(truediv, self._num_gaps, self.shape.slots_per_row))
+        return 1 - (len(self._free_rows) + gaps) / self.shape.num_rows
+
+    def share_of(self, slots: Collection[int]) -> float:
+        """The share of the pool that these slots take."""
+        if self._one_slot_rows or not slots:
+            return len(slots) / self.shape.num_rows
+        rows = np.fromiter(slots, np.intp, len(slots)) // self.shape.ids_per_row
+        per_row = np.take(self.shape.slots_per_row, np.frombuffer(self._row_kinds, np.intc)[rows])
+        return float((1 / per_row).sum()) / self.shape.num_rows
 
     def get_num_free_slots(self, group: int = 0) -> int:
         """How many chunks of this group fit now, if no other group takes a slot."""
@@ -113,6 +139,10 @@ class CPUBackend:
                 del self._gaps[kind][row]
                 self._num_gaps[kind] -= len(gaps)
                 self._free_rows.append(row)
+
+    def _kinds_of_rows(self, slots: Iterable[int]) -> dict[int, int]:
+        rows = {slot // self.shape.ids_per_row for slot in slots}
+        return {row: self._row_kinds[row] for row in rows}
 
     def _rows_needed(self, kind: int, count: int) -> int:
         return -(-max(0, count - self._num_gaps[kind]) // self.shape.slots_per_row[kind])

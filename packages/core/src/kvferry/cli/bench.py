@@ -2,7 +2,7 @@
 
 from kvferry.cli.plugins import load_plugin
 from kvferry.cli.report import Report
-from kvferry.config.schema import SUITES, BenchSettings
+from kvferry.config.bench import SUITES, BenchSettings
 
 
 def run(settings: BenchSettings) -> Report:

@@ -1,10 +1,12 @@
 """`kvferry config`: check settings, and print them or vLLM's JSON for them."""
 
 import json
+import sys
 from dataclasses import asdict
 
 from kvferry.cli.report import Report, table
 from kvferry.config.overrides import engine_settings, kv_transfer_config
+from kvferry.config.passwords import PASSWORD_VARIABLE, password_in
 from kvferry.config.schema import ConfigSettings
 
 
@@ -12,7 +14,14 @@ def run(settings: ConfigSettings) -> Report:
     for_vllm = kv_transfer_config(settings)
     document = {**asdict(settings), "kv_transfer_config": for_vllm}
     document["host"]["bytes"] = settings.host.bytes
+    document["valkey"]["url"] = engine_settings(settings)["valkey.url"]
     del document["output"]
+    if password_in(settings.valkey.url or ""):
+        print(
+            "kvferry: The password is left out, because vLLM logs this JSON. "
+            f"Give it to vLLM as {PASSWORD_VARIABLE}.",
+            file=sys.stderr,
+        )
     if settings.output == "vllm":
         return Report(document, json.dumps(for_vllm))
     rows = [

@@ -1,9 +1,16 @@
-"""Name the hardware that a figure was measured on."""
+"""What benchmarks need to know of this machine."""
 
 import os
 import platform
 import re
+import socket
 from pathlib import Path
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
 
 
 def describe_cpu() -> str:

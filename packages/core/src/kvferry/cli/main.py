@@ -11,6 +11,8 @@ from typing import NamedTuple
 from kvferry.cli.plugins import INSTALL_ALL, load_plugin
 from kvferry.cli.report import Report
 from kvferry.config import schema
+from kvferry.config.bench import BenchSettings
+from kvferry.config.passwords import without_password
 from kvferry.config.plan import PlanSettings
 from kvferry.config.replay import ReplaySettings
 from kvferry.errors import KVFerryError, SettingError, suggest
@@ -29,7 +31,8 @@ COMMANDS = {
     "config": Command("check settings; print vLLM's JSON", schema.ConfigSettings, "kvferry-core"),
     "plan": Command("say what a memory budget holds", PlanSettings, "kvferry-core"),
     "replay": Command("say what a cache would hit on a trace", ReplaySettings, "kvferry-core"),
-    "bench": Command("measure kvferry beside its peers", schema.BenchSettings, "kvferry-core"),
+    "bench": Command("measure kvferry beside its peers", BenchSettings, "kvferry-core"),
+    "cache": Command("show, verify or clear stored entries", schema.CacheSettings, "kvferry-core"),
 }
 
 
@@ -45,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"kvferry: {message}", file=sys.stderr)
+    print(f"kvferry: {without_password(message)}", file=sys.stderr)
     return status
 
 

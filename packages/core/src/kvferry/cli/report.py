@@ -35,8 +35,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], text_columns:
 class Progress:
     """Numbered steps on stderr."""
 
-    def __init__(self, total: int) -> None:
-        self._done, self._total = 0, total
+    def __init__(self, total: int, done: int = 0) -> None:
+        self._done, self._total = done, total
 
     def step(self, message: str) -> None:
         self._done += 1

@@ -19,7 +19,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
-from kvferry.config.overrides import flatten
+from kvferry.config.overrides import flatten, override
+from kvferry.config.passwords import without_password
 from kvferry.errors import SettingError, suggest
 
 Settings = TypeVar("Settings")
@@ -32,7 +33,7 @@ def compose(name: str, schema: type[Settings], overrides: Sequence[str]) -> Sett
     """Apply overrides to `conf/NAME.yaml`. Safe in threads, and in a program that uses Hydra."""
     _refuse_lists_of_options(overrides)
     with _own_hydra(schema), hydra.initialize_config_module(_CONF, version_base="1.3"):
-        return _typed(hydra.compose(name, list(overrides)), schema)
+        return _typed(hydra.compose(name, _quote_urls(overrides)), schema)
 
 
 def compose_command_line(
@@ -50,25 +51,34 @@ def compose_command_line(
         raise SettingError(f"Unknown flag {unknown[0]}. Settings are written as key=value; {fix}")
     _refuse_lists_of_options(parsed.overrides)
     flags = [argument for argument in arguments if argument not in parsed.overrides]
+    overrides = _quote_urls(parsed.overrides)
     configs: list[DictConfig] = []
 
     def collect(config: DictConfig) -> None:
         configs.append(config)
 
     with tempfile.TemporaryDirectory() as scratch, _own_hydra(schema):
-        argv = [f"kvferry {name}", *parsed.overrides, f"hydra.sweep.dir='{scratch}'", *flags]
+        argv = [f"kvferry {name}", *overrides, f"hydra.sweep.dir='{scratch}'", *flags]
         # Without this variable, Hydra prints errors itself and exits.
         with patch.object(sys, "argv", argv), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
             hydra.main(f"pkg://{_CONF}", name, version_base="1.3")(collect)()
         return [_typed(config, schema) for config in configs], parsed.multirun
 
 
+def _quote_urls(overrides: Sequence[str]) -> list[str]:
+    """Hydra's grammar cannot read the `=` of a URL such as valkey://host?db=1."""
+    urls = (re.fullmatch(r"(\+*valkey\.url)=(\w+://(?!.*\$\{).*)", text) for text in overrides)
+    return [
+        override(*url.groups()) if url else text for text, url in zip(overrides, urls, strict=True)
+    ]
+
+
 def _refuse_lists_of_options(overrides: Sequence[str]) -> None:
     """Hydra would merge them, so that the last wins without a word."""
-    for override in overrides:
-        if re.match(r"\+*(policy|tiers)=\s*\[", override):
+    for text in overrides:
+        if re.match(r"\+*(policy|tiers)=\s*\[", text):
             raise SettingError(
-                f"{override} is a list. Give one name, or several without brackets and --multirun."
+                f"{text} is a list. Give one name, or several without brackets and --multirun."
             )
 
 
@@ -95,7 +105,7 @@ def _own_hydra(schema: type) -> Iterator[None]:
         except SettingError:
             raise
         except (HydraException, OmegaConfBaseException, ValueError, OSError, YAMLError) as error:
-            raise SettingError(_explain(error, schema)) from None
+            raise SettingError(without_password(_explain(error, schema))) from None
         finally:
             for cls in [cls for cls in instances if cls.__name__ in changed]:
                 del instances[cls]

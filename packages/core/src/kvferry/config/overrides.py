@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
-from kvferry.config.schema import OffloadSettings
+from kvferry.config.passwords import without_password
+from kvferry.config.schema import LaunchSettings, OffloadSettings
 
 SPEC_KEYS = {"spec_name": "KVFerrySpec", "spec_module_path": "kvferry_vllm"}
 
@@ -24,10 +25,12 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def engine_settings(settings: OffloadSettings) -> dict[str, Any]:
-    """What an engine reads, by the names that users type."""
+    """What an engine reads, by the names that users type. It holds no password."""
     nested = {
         field.name: asdict(getattr(settings, field.name)) for field in fields(OffloadSettings)
     }
+    if settings.valkey.url:
+        nested["valkey"]["url"] = without_password(settings.valkey.url)
     return {key.removesuffix(".name"): value for key, value in flatten(nested).items()}
 
 
@@ -40,16 +43,35 @@ def override(key: str, value: object) -> str:
 
 def kv_transfer_config(settings: OffloadSettings) -> dict[str, Any]:
     """The value of vLLM's `--kv-transfer-config`. It needs none of the user's config files."""
-    settings.host.bytes  # noqa: B018  Refuses a missing budget here, not in the engine.
+    # Refuse what is missing here, not in the engine.
+    _ = settings.host.bytes
+    settings.check_tiers()
     defaults = engine_settings(OffloadSettings())
     overrides = [
         override(key, value)
         for key, value in engine_settings(settings).items()
-        if key in _ALWAYS_EMITTED or value != defaults[key]
+        if key in _ALWAYS_EMITTED
+        or value != defaults[key]
+        or (key == "disk.size" and settings.disk.path)
     ]
+    ours = _connector("KVFerryConnector", {**SPEC_KEYS, "kvferry": overrides})
+    if not isinstance(settings, LaunchSettings) or not settings.beside.connector:
+        return ours
+    beside = settings.beside
+    other: dict[str, Any] = {"kv_connector": beside.connector, "kv_role": beside.role}
+    if beside.module_path:
+        other["kv_connector_module_path"] = beside.module_path
+    if beside.extra:
+        other["kv_connector_extra_config"] = beside.extra
+    both = [other, ours] if beside.first else [ours, other]
+    return _connector("MultiConnector", {"connectors": both})
+
+
+def _connector(name: str, extra_config: dict[str, Any]) -> dict[str, Any]:
     return {
-        "kv_connector": "KVFerryConnector",
+        "kv_connector": name,
         "kv_role": "kv_both",
+        # Only the outermost connector's counts.
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {**SPEC_KEYS, "kvferry": overrides},
+        "kv_connector_extra_config": extra_config,
     }

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from kvferry.config.schema import CommandSettings, HostSettings, check_at_least, check_choice
+from kvferry.config.checks import check_at_least, check_choice
+from kvferry.config.schema import CommandSettings, HostSettings
 from kvferry.config.sizes import parse_size
 from kvferry.errors import SettingError
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvferry.config.schema import CommandSettings, HostSettings, PolicySettings, check_at_least
+from kvferry.config.checks import check_at_least
+from kvferry.config.schema import CommandSettings, HostSettings, PolicySettings
 from kvferry.errors import SettingError
 
 

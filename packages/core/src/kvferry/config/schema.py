@@ -1,26 +1,16 @@
 """The type and default of every setting. Building one of these checks its values."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from kvferry.config.checks import check_at_least, check_choice
 from kvferry.config.sizes import parse_size
-from kvferry.errors import SettingError, suggest
+from kvferry.config.storage import StorageTierSettings
+from kvferry.errors import SettingError
 from kvferry.managers.policies import DEFAULT_POLICY, POLICIES
 
 STRATEGIES = ("auto", "staged", "dma", "kernel", "torch")
-# The package that has each benchmark.
-SUITES = {"transfer": "kvferry-kernels", "scheduler": "kvferry-vllm"}
-
-
-def check_choice(setting: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise SettingError(f"Unknown {setting} {value}. {suggest(value, choices)}")
-
-
-def check_at_least(setting: str, value: int, least: int) -> None:
-    if value < least:
-        raise SettingError(f"{setting}={value} must be at least {least}.")
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass
@@ -47,17 +37,11 @@ class PolicySettings:
 
 
 @dataclass
-class TiersSettings:
-    name: str = "host"
-
-    def __post_init__(self) -> None:
-        check_choice("tiers", self.name, ["host"])
-
-
-@dataclass
 class TransferSettings:
     strategy: str = "auto"
     staging_size: str = "16MiB"
+    pin_in_background: bool = True
+    pin_pause: float = 2.0
 
     @property
     def staging_bytes(self) -> int:
@@ -66,6 +50,7 @@ class TransferSettings:
     def __post_init__(self) -> None:
         check_choice("transfer.strategy", self.strategy, STRATEGIES)
         parse_size(self.staging_size, "transfer.staging_size")
+        check_at_least("transfer.pin_pause", self.pin_pause, 0)
 
 
 @dataclass
@@ -89,12 +74,15 @@ class VllmSettings:
 
 
 @dataclass
-class OffloadSettings:
-    """All that an engine reads."""
-
+class HostTierSettings:
     host: HostSettings = field(default_factory=HostSettings)
     policy: PolicySettings = field(default_factory=PolicySettings)
-    tiers: TiersSettings = field(default_factory=TiersSettings)
+
+
+@dataclass
+class OffloadSettings(StorageTierSettings, HostTierSettings):
+    """All that an engine reads."""
+
     transfer: TransferSettings = field(default_factory=TransferSettings)
     record: RecordSettings = field(default_factory=RecordSettings)
     vllm: VllmSettings = field(default_factory=VllmSettings)
@@ -111,12 +99,34 @@ class CommandSettings:
 
 
 @dataclass
-class ConfigSettings(CommandSettings, OffloadSettings):
+class BesideSettings:
+    """Another connector, which then runs with kvferry under vLLM's `MultiConnector`."""
+
+    connector: str | None = None
+    role: str = "kv_both"
+    module_path: str | None = None
+    extra: dict[str, Any] = field(default_factory=dict)
+    first: bool = True
+
+    def __post_init__(self) -> None:
+        check_choice("beside.role", self.role, ("kv_both", "kv_producer", "kv_consumer"))
+        others = (self.role, self.module_path, self.extra, self.first)
+        if not self.connector and others != ("kv_both", None, {}, True):
+            raise SettingError("Name the other connector, such as beside.connector=NixlConnector.")
+
+
+@dataclass
+class LaunchSettings(CommandSettings, OffloadSettings):
+    beside: BesideSettings = field(default_factory=BesideSettings)
+
+
+@dataclass
+class ConfigSettings(LaunchSettings):
     OUTPUTS: ClassVar[tuple[str, ...]] = ("table", "json", "vllm")
 
 
 @dataclass
-class ServeSettings(CommandSettings, OffloadSettings):
+class ModelSettings(CommandSettings):
     model: str = ""
 
     def __post_init__(self) -> None:
@@ -126,7 +136,23 @@ class ServeSettings(CommandSettings, OffloadSettings):
 
 
 @dataclass
-class DemoSettings(ServeSettings):
+class ServeSettings(ModelSettings, LaunchSettings):
+    pass
+
+
+@dataclass
+class CacheSettings(CommandSettings, StorageTierSettings):
+    action: str = "status"
+    model: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("action", self.action, ("status", "verify", "clear"))
+
+
+@dataclass
+class DemoSettings(ModelSettings, OffloadSettings):
+    model: str = DEMO_MODEL
     prompt_tokens: int = 1000
     rounds: int = 9
 
@@ -134,51 +160,3 @@ class DemoSettings(ServeSettings):
         super().__post_init__()
         check_at_least("prompt_tokens", self.prompt_tokens, 64)
         check_at_least("rounds", self.rounds, 1)
-
-
-@dataclass
-class TransferBenchSettings:
-    size: str = "256MiB"
-    page_sizes: list[str] = field(
-        default_factory=lambda: ["2KiB", "4KiB", "8KiB", "32KiB", "128KiB", "512KiB", "2MiB"]
-    )
-    models: bool = True
-    repeats: int = 5
-
-    @property
-    def bytes(self) -> int:
-        return parse_size(self.size, "transfer.size")
-
-    @property
-    def page_bytes(self) -> list[int]:
-        return [parse_size(size, "transfer.page_sizes") for size in self.page_sizes]
-
-    def __post_init__(self) -> None:
-        check_at_least("transfer.repeats", self.repeats, 1)
-        if not self.page_bytes or any(size % 64 or size > self.bytes for size in self.page_bytes):
-            raise SettingError(
-                "transfer.page_sizes must list multiples of 64 bytes up to transfer.size, "
-                "such as [8KiB,2MiB]."
-            )
-
-
-@dataclass
-class SchedulerBenchSettings:
-    blocks: list[int] = field(default_factory=lambda: [10_000, 100_000, 1_000_000])
-    chain_blocks: int = 64
-
-    def __post_init__(self) -> None:
-        check_at_least("scheduler.chain_blocks", self.chain_blocks, 1)
-        check_at_least("scheduler.blocks", min(self.blocks, default=0), 4 * self.chain_blocks)
-
-
-@dataclass
-class BenchSettings(CommandSettings):
-    suite: str = "transfer"
-    plot: str | None = None
-    transfer: TransferBenchSettings = field(default_factory=TransferBenchSettings)
-    scheduler: SchedulerBenchSettings = field(default_factory=SchedulerBenchSettings)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("suite", self.suite, SUITES)

@@ -9,6 +9,8 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from kvferry.backends.cpu import CPUBackend
+from kvferry.managers.leases import Leases
+from kvferry.managers.observer import Observer
 from kvferry.managers.policies import DEFAULT_POLICY, find_policy
 from kvferry.managers.policies.base import Parts
 from kvferry.managers.request import Request
@@ -61,18 +63,27 @@ class OffloadingManager:
         self._policy_class = find_policy(policy)
         self._enable_events = enable_events
         self._clock = clock
+        self.observer = Observer()
+        self._held: Counter[int] = Counter()
+        # Held slots that have lost their key. They are free once they are released.
+        self._orphans: set[int] = set()
         self._start_empty()
 
     def reset(self) -> None:
-        """Forget every chunk, pin and event. Transfers in flight must not be completed."""
-        self.backend.clear()
+        """Forget every chunk, pin and event. Transfers in flight must not be completed.
+
+        Held slots stay out of use until they are released.
+        """
+        self.backend.clear(kept=self._held)
+        self._orphans = set(self._held)
         self._start_empty()
 
     def _start_empty(self) -> None:
         self._policy = self._policy_class()
         self._index = SegmentIndex()
-        self._readers: Counter[int] = Counter()
+        self._readers: Counter[int] = Counter(self._held)
         self._filling: set[int] = set()
+        self.leases = Leases(self.backend.shape.least_slots // 2, self._clock)
         self._events: list[OffloadingEvent] = []
         # Replaced whenever segments change, which outdates what requests have found.
         self._version = object()
@@ -94,6 +105,7 @@ class OffloadingManager:
         if HOLE in slots or not self._filling.isdisjoint(slots):
             raise ValueError("Cannot load a chunk that is not a hit. Look it up first.")
         self._readers.update(set(slots))
+        self.observer.loaded(slots)
         return slots
 
     def complete_load(self, keys: Iterable[Key], request: Request) -> None:
@@ -104,28 +116,64 @@ class OffloadingManager:
             if (remaining := readers.pop(slot) - 1) > 0:
                 readers[slot] = remaining
 
+    def ready_slots(self, keys: Iterable[Key], request: Request) -> dict[Key, int]:
+        """The slots of those keys that are hits."""
+        slots, positions, filling = self._view(request), request.positions, self._filling
+        return {
+            key: slot
+            for key in keys
+            if (slot := slots[positions[key]]) != HOLE and slot not in filling
+        }
+
+    def hold(self, slots: Sequence[int]) -> None:
+        """Keep slots from reuse until `release`, even past a failed store or a reset.
+
+        It is for I/O that cannot be called off.
+        """
+        self._held.update(slots)
+        self._readers.update(slots)
+
+    def release(self, slots: Sequence[int]) -> None:
+        for pins in (self._held, self._readers):
+            for slot in slots:
+                if (remaining := pins.pop(slot) - 1) > 0:
+                    pins[slot] = remaining
+        if freed := self._orphans.intersection(slots).difference(self._held):
+            self._orphans -= freed
+            self.backend.free(freed)
+
+    def pinned_shares(self) -> tuple[float, float]:
+        """The shares of the pool that are being filled, and otherwise pinned."""
+        read = self._readers.keys() - self._filling
+        return self.backend.share_of(self._filling), self.backend.share_of(read)
+
     def prepare_store(
-        self, keys: Iterable[Key], request: Request, *, partial: bool = False
+        self,
+        keys: Iterable[Key],
+        request: Request,
+        *,
+        partial: bool = False,
+        admit: bool = False,
     ) -> StorePlan | None:
         """Give slots to the keys that are not cached, evicting chunks of other requests.
 
         Without room for all, it changes nothing and returns None. With `partial`, it stores
         only the head that fits in the whole pool, and that the policy values above what it
-        would displace.
+        would displace. `admit` takes that last choice from the policy.
         """
         view = self._view(request)
         offered = dict.fromkeys(map(request.positions.__getitem__, keys))
         absent = [position for position in offered if view[position] == HOLE]
         # In chain order: when only some get a slot, the head is the part that can hit.
         wanted = sorted(absent)
-        if partial and request.refused_from is not None:
+        if partial and not admit and request.refused_from is not None:
             del wanted[bisect_left(wanted, request.refused_from) :]
         groups = list(map(request.groups.__getitem__, wanted))
         count = self._count_storable(groups, request, partial)
         if count is None:
             return None
         parts = self._divide(request)
-        evicted = self._make_room(wanted, groups[:count], request, parts, partial)
+        evicted = self._make_room(wanted, groups[:count], request, parts, partial and not admit)
         fitting = self.backend.count_fitting(groups[:count])
         if fitting < count:
             request.refused_from = wanted[fitting]
@@ -137,6 +185,8 @@ class OffloadingManager:
         self._filling.update(slots)
         self._claim(request, parts, wanted[fitting - 1] + 1 if slots else 0)
         if wanted[:fitting] != absent:
+            if len(slots) < len(absent):
+                self.observer.refused([request.keys[p] for p in absent if view[p] == HOLE])
             absent = [position for position in absent if view[position] != HOLE]
             slots = list(map(view.__getitem__, absent))
         return StorePlan(list(map(request.keys.__getitem__, absent)), slots, evicted)
@@ -149,12 +199,14 @@ class OffloadingManager:
             raise ValueError("Cannot complete a store that was not prepared.")
         self._filling.difference_update(slots)
         if success:
+            self.observer.stored(slots)
             self._announce(keys, removed=False)
             return
         for key in keys:
             request.slots[request.positions[key]] = HOLE
         self._claim(request, self._divide(request))
-        self.backend.free(slots)
+        self._orphans.update(filter(self._held.__contains__, slots))
+        self.backend.free(slot for slot in slots if slot not in self._held)
 
     def take_events(self) -> list[OffloadingEvent]:
         """What was stored and removed since the last call, in order."""
@@ -196,14 +248,14 @@ class OffloadingManager:
         return self._policy.divide(request, request.matches, self._clock())
 
     def _make_room(
-        self, wanted: list[int], groups: list[int], request: Request, parts: Parts, partial: bool
+        self, wanted: list[int], groups: list[int], request: Request, parts: Parts, choosy: bool
     ) -> list[Key]:
         """Evict until these chunks fit, or the policy offers no more. Returns the evicted keys."""
         evicted: list[Key] = []
         for end, rank in parts:
             head = groups[: bisect_left(wanted, end)]
             if head and self.backend.shortfall(counts := self.backend.count_by_kind(head)):
-                evicted += self._evict(counts, request, rank if partial else None)
+                evicted += self._evict(counts, request, rank if choosy else None)
                 if self.backend.count_fitting(head) < len(head):
                     break
         self._announce(evicted, removed=True)
@@ -215,13 +267,19 @@ class OffloadingManager:
         pinned = self._filling.union(self._readers)
         evicted: list[Key] = []
         losses: dict[Segment, int] = {}
+        freed: list[int] = []
+        leased = self.leases.any_live()
         for segment, most in self._policy.victims(newcomer):
+            floor = shared.get(segment, 0)
+            if leased and (floor := max(floor, self.leases.head_of(segment))) == len(segment.keys):
+                continue
             while shortfall and most > 0 and segment.size:
-                tail = segment.cut_tail(min(most, shortfall), shared.get(segment, 0), pinned)
+                tail = segment.cut_tail(min(most, shortfall), floor, pinned)
                 if not tail.size:
                     break
                 keys, slots = tail.chunks()
                 evicted += keys
+                freed += slots
                 losses[segment] = losses.get(segment, 0) + tail.size
                 most -= tail.size
                 self.backend.free(slots)
@@ -229,6 +287,8 @@ class OffloadingManager:
                 shortfall = self.backend.shortfall(counts)
             if not shortfall:
                 break
+        if evicted:
+            self.observer.evicted(evicted, freed)
         for segment, count in losses.items():
             self._policy.shrink(segment, count)
             if not segment.size:

@@ -8,6 +8,7 @@ size, a row is one slot. Every rank has the same rows and slots, each in its own
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import mul
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,13 +67,20 @@ class PoolShape:
         return self.num_rows * sum(self.row_bytes)
 
     @property
+    def least_slots(self) -> int:
+        """How many chunks the pool holds if all are of the largest size."""
+        return self.num_rows * min(self.slots_per_row)
+
+    @cached_property
+    def chunk_bytes(self) -> tuple[int, ...]:
+        """By group, over all ranks."""
+        return tuple(map(sum, zip(*self.slot_bytes, strict=True)))
+
+    @property
     def worst_fill(self) -> float:
         """The share of a full row that is KV bytes, for the group that fits it worst."""
-        filled = (
-            count * sum(sizes[group] for sizes in self.slot_bytes)
-            for group, count in enumerate(self.slots_per_row)
-        )
-        return min(filled) / sum(self.row_bytes)
+        filled: int = min(map(mul, self.slots_per_row, self.chunk_bytes))
+        return filled / sum(self.row_bytes)
 
     def tokens_held(self, tokens_per_chunk: Iterable[int]) -> int:
         """If every group stores every position. Windows and states often need fewer."""

@@ -5,7 +5,7 @@ import json
 import sys
 from contextlib import redirect_stdout
 
-from kvferry.config.schema import BenchSettings, TransferBenchSettings
+from kvferry.config.bench import BenchSettings, TransferBenchSettings
 from kvferry.errors import KVFerryError
 from kvferry_kernels.bench.suite import run
 

@@ -49,7 +49,8 @@ class KVFerry(Method):
         caches, pool = [self.workload.cache()], host_pool(self.workload)
         # Pinning does this on a GPU. First touches are not what is being measured.
         pool.memory.zero_()
-        return open_transfers(caches, pool, TransferSettings(strategy), may_fall_back=False)
+        settings = TransferSettings(strategy, pin_in_background=False)
+        return open_transfers(caches, pool, settings, may_fall_back=False)
 
     def submit(self, store: bool) -> None:
         block_ids = self.sources if store else self.destinations
@@ -72,14 +73,14 @@ class PinnedMethod(Method):
         super().__init__(workload)
         self._device, self._pool = open_device(workload.pages.device), host_pool(workload)
         self._pool.piece_bytes = len(self._pool.memory)
-        self._pool.pin(self._device)
+        self._pinning = self._pool.pin(self._device)
         self._pool.memory.zero_()
         self.host = self._pool.memory.view(torch.int8).view(
             workload.num_slots, -1, workload.shape.page_bytes
         )
 
     def close(self) -> None:
-        self._pool.unpin(self._device)
+        self._pinning.undo()
 
 
 class OneLargeCopy(PinnedMethod):

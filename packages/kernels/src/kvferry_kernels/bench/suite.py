@@ -12,7 +12,7 @@ import triton
 from kvferry.cli.machine import describe_cpu
 from kvferry.cli.plot import check_plot
 from kvferry.cli.report import Progress, Report
-from kvferry.config.schema import BenchSettings
+from kvferry.config.bench import BenchSettings
 from kvferry_kernels.bench import measure, present
 from kvferry_kernels.bench.batched_dma import BatchedDma
 from kvferry_kernels.bench.host_time import StubbedKVFerry

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kvferry.config.schema import TransferBenchSettings
+from kvferry.config.bench import TransferBenchSettings
 from kvferry.config.sizes import format_size
 from kvferry.specs.layouts import LAYOUTS, PageShape
 from kvferry_kernels.blocks import Blocks, Ids, Layer

@@ -72,6 +72,9 @@ class Device(ABC):
     @abstractmethod
     def copier(self, plan: Sequence[StridedCopy], max_programs: int) -> Copier: ...
 
+    def prepare_to_pin(self) -> None:  # noqa: B027
+        """Called on a thread that will do nothing but pin, perhaps while the model runs."""
+
     @abstractmethod
     def pin(self, address: int, size: int) -> bool:
         """Lock host memory for DMA. Returns whether kernels can use this same address."""

@@ -8,6 +8,7 @@ from kvferry_kernels.blocks import Ids
 from kvferry_kernels.copiers.base import Copier
 from kvferry_kernels.devices.base import Device, Event, Stream
 from kvferry_kernels.devices.cudart import Runtime
+from kvferry_kernels.devices.numa import move_thread_beside, touch_pages
 from kvferry_kernels.plan import StridedCopy
 
 # A gather is short and the link idles until it ends, so it should not queue behind the model.
@@ -79,7 +80,17 @@ class CudaDevice(Device):
 
         return TritonCopier(plan, compiled_kernel(), self.torch_device, max_programs)
 
+    def prepare_to_pin(self) -> None:
+        gpu = torch.cuda.get_device_properties(self.torch_device)
+        move_thread_beside(
+            f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+        )
+        with torch.cuda.device(self.torch_device):
+            self._runtime.ignore_graph_capture()
+
     def pin(self, address: int, size: int) -> bool:
+        # Most of the time goes on new pages, and that need not be under the driver's lock.
+        touch_pages(address, size)
         with torch.cuda.device(self.torch_device):
             self._runtime.register(address, size)
             return self._runtime.device_address(address) == address

@@ -17,12 +17,14 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "HostUnregister": (c_int, [c_void_p]),
     "HostGetDevicePointer": (c_int, [POINTER(c_void_p), c_void_p, c_uint]),
     "MemcpyAsync": (c_int, [c_void_p, c_void_p, c_size_t, c_int, c_void_p]),
+    "ThreadExchangeStreamCaptureMode": (c_int, [POINTER(c_int)]),
     "GetLastError": (c_int, []),
     "GetErrorString": (c_char_p, [c_int]),
 }
 HOST_REGISTER_PORTABLE = 1
 HOST_REGISTER_MAPPED = 2
 MEMCPY_DEFAULT = 4
+STREAM_CAPTURE_MODE_RELAXED = 2
 
 
 def loaded_library() -> tuple[Any, str]:
@@ -48,6 +50,11 @@ class Runtime:
     @classmethod
     def of_torch(cls) -> "Runtime":
         return cls(*loaded_library())
+
+    def ignore_graph_capture(self) -> None:
+        """Else a registration on this thread would fail a capture on any other."""
+        mode = c_int(STREAM_CAPTURE_MODE_RELAXED)
+        self._call("ThreadExchangeStreamCaptureMode", ctypes.pointer(mode))
 
     def register(self, address: int, size: int) -> None:
         self._call("HostRegister", address, size, HOST_REGISTER_PORTABLE | HOST_REGISTER_MAPPED)

@@ -130,9 +130,8 @@ class SimulatedDevice(Device):
         del self.pinned[address]
 
     def is_pinned(self, address: int, size: int) -> bool:
-        return any(
-            start <= address <= start + length - size for start, length in self.pinned.items()
-        )
+        ranges = list(self.pinned.items())
+        return any(start <= address <= start + length - size for start, length in ranges)
 
     def polled(self) -> None:
         if not self.frozen:

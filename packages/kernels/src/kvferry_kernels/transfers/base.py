@@ -75,6 +75,9 @@ class Transfers(ABC):
     def wait(self, job_ids: Iterable[int]) -> None:
         """Block until these jobs have ended. Ids of jobs that are not running are ignored."""
 
+    def wait_for_all(self) -> None:  # noqa: B027
+        """Block until every job has ended."""
+
     @abstractmethod
     def copier_within(self, group: int) -> Callable[[Ids, Ids], None]:
         """A function that copies source blocks to others of this cache, on the caller's stream.

@@ -59,7 +59,8 @@ class PlainTransfers(Transfers):
             block_ids, offsets = move.block_ids[part].tolist(), move.offsets[part].tolist()
             places = [memory[offset : offset + cache.block_bytes] for offset in offsets]
             if store:
-                data = read_blocks(cache, block_ids, cache.device)
+                # The driver never sees the pool itself, which another thread may be pinning.
+                data = read_blocks(cache, block_ids, cache.device).cpu()
                 for place, block in zip(places, data, strict=True):
                     place.copy_(block)
             else:

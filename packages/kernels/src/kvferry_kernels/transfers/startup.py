@@ -38,8 +38,9 @@ def open_transfers(
         tuned = None
         try:
             device = device or open_device(next(cache.device for cache in caches if cache.layers))
+            pause = settings.pin_pause if settings.pin_in_background else None
             tuned = StreamedTransfers(
-                caches, pool, device, settings.strategy, settings.staging_bytes
+                caches, pool, device, settings.strategy, settings.staging_bytes, pause
             )
             self_test(tuned)
             return tuned

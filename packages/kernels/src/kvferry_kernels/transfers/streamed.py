@@ -1,4 +1,7 @@
-"""The tuned path: jobs run on side streams, and neither `submit` nor `poll` blocks."""
+"""The tuned path: jobs run on side streams, and neither `submit` nor `poll` blocks.
+
+Only a job on a part of the pool that is not pinned yet takes plain copies, which do.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,6 +15,7 @@ from kvferry_kernels.plan import plan_copy
 from kvferry_kernels.pool import HostPool
 from kvferry_kernels.transfers.base import Located, Move, Result, Transfers
 from kvferry_kernels.transfers.lane import Job, Lane
+from kvferry_kernels.transfers.plain import PlainTransfers
 from kvferry_kernels.transfers.routes import (
     DEVICE_PROGRAMS,
     DmaRoute,
@@ -33,7 +37,9 @@ class StreamedTransfers(Transfers):
         device: Device,
         strategy: str,
         staging_bytes: int,
+        pin_pause: float | None = None,
     ) -> None:
+        """With a `pin_pause`, most of a large pool is pinned in the background (see `Pinning`)."""
         super().__init__(caches, pool)
         self._device = device
         self._lanes = {store: Lane(device) for store in (True, False)}
@@ -44,7 +50,8 @@ class StreamedTransfers(Transfers):
         self._next_serial = 0
         self._last_on_block = np.full(max(cache.num_blocks for cache in caches), -1)
         self._last_on_row = np.full(pool.shape.num_rows, -1)
-        addressable = pool.pin(device)
+        self._pinning = pool.pin(device, pin_pause if device.has_link else None)
+        addressable = self._pinning.is_addressable
         try:
             if strategy == "kernel" and not addressable:
                 raise SettingError(
@@ -57,7 +64,7 @@ class StreamedTransfers(Transfers):
             }
             self._routes = self._build_routes(staging_bytes)
         except BaseException:
-            pool.unpin(device)
+            self._pinning.undo()
             raise
 
     @property
@@ -73,7 +80,13 @@ class StreamedTransfers(Transfers):
         urgent: bool = False,
         strategy: str | None = None,
     ) -> None:
-        located = self._locate(moves)
+        located = self._locate(moves := list(moves))
+        if not (self._pinning.is_complete or all(self._pinning.covers(m.offsets) for m in located)):
+            self.wait(job.job_id for job in self._take_turn(located))
+            plain = PlainTransfers(self.caches, self.pool)
+            plain.submit(job_id, moves, store=store)
+            self._results += plain.poll()
+            return
         size = self._size(located)
         names = [self._rules[m.group].choose(size, store, urgent, strategy) for m in located]
         routes = [
@@ -100,6 +113,9 @@ class StreamedTransfers(Transfers):
                 job.lane.block()
                 self._progress()
 
+    def wait_for_all(self) -> None:
+        self.wait(job.job_id for job in self._jobs.values())
+
     def copier_within(self, group: int) -> Callable[[Ids, Ids], None]:
         cache = self.caches[group]
         copier = self._device.copier(plan_copy(cache, cache), DEVICE_PROGRAMS)
@@ -116,8 +132,8 @@ class StreamedTransfers(Transfers):
         return copy
 
     def close(self) -> None:
-        self.wait(job.job_id for job in self._jobs.values())
-        self.pool.unpin(self._device)
+        self.wait_for_all()
+        self._pinning.undo()
 
     def _progress(self) -> None:
         if not self._jobs:

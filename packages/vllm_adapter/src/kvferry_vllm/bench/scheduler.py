@@ -13,7 +13,7 @@ from kvferry import CPUOffloadingSpec, OffloadingConfig
 from kvferry.cli.machine import describe_cpu
 from kvferry.cli.plot import check_plot, draw
 from kvferry.cli.report import Progress, Report, table
-from kvferry.config.schema import BenchSettings
+from kvferry.config.bench import BenchSettings
 from kvferry.managers.policies import POLICIES
 from kvferry_vllm import vllm_api as vllm
 from kvferry_vllm.bench.scheduler_load import BLOCK_TOKENS, measure

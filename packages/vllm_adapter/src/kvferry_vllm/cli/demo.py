@@ -1,46 +1,102 @@
-"""`kvferry demo`: time a prompt cold, from vLLM's own cache, and restored from host memory."""
+"""`kvferry demo`: time a prompt cold, from vLLM's own cache, restored, and after a restart."""
 
 import logging
 import os
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from multiprocessing import get_context
+from secrets import token_hex
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvferry.cli.report import Progress, Report, table
 from kvferry.config.schema import DemoSettings
-from kvferry_vllm.cli.launch import check_launch, has_gpu
+from kvferry_vllm.cli.launch import check_launch, has_gpu, pass_on_password
 from kvferry_vllm.cpu_platform import LOCAL_ONLY_ENVIRONMENT
 from kvferry_vllm.plugins import CPU_PLATFORM_VARIABLE
 
 if TYPE_CHECKING:
-    from kvferry_vllm.cli.demo_engine import Answer
+    from kvferry_vllm.cli.demo_engine import DemoEngine
 
 LOGPROB_TOLERANCE = 1e-4
 
-_LABELS = {"cold": "cold", "engine_cache": "engine's cache", "restored": "restored by kvferry"}
+_BY_KVFERRY = {"restored": "Raise host.size", "restarted": "Check the storage tier, raise its size"}
+_LABELS = {
+    "cold": "cold",
+    "engine_cache": "engine's cache",
+    "restored": "restored by kvferry",
+    "restarted": "after a restart",
+}
+
+
+class Answer(NamedTuple):
+    first_token_seconds: float
+    cached_tokens: int
+    tokens: list[int]
+    logprobs: list[float]
 
 
 def run(settings: DemoSettings) -> Report:
-    check_launch(settings)
-    progress = Progress(2 + settings.rounds)
-    on_gpu = os.environ.get(CPU_PLATFORM_VARIABLE) != "1" and has_gpu()
-    progress.step(f"Starting vLLM with {settings.model} on the {'GPU' if on_gpu else 'CPU'}")
-    _prepare_environment(on_gpu)
-    # vLLM reads the environment as it is imported.
-    from kvferry_vllm.cli.demo_engine import open_engine
+    with ExitStack() as stack:
+        if "disk" in settings.tiers.storages and not settings.disk.path:
+            settings.disk.path = stack.enter_context(TemporaryDirectory(prefix="kvferry-demo-"))
+        check_launch(settings, settings.model)
+        pass_on_password(settings)
+        on_gpu = os.environ.get(CPU_PLATFORM_VARIABLE) != "1" and has_gpu()
+        # With a new salt, what an earlier demo has stored cannot warm the cold run.
+        demo = _Demo(
+            settings, on_gpu, token_hex(8), 2 + settings.rounds + bool(settings.tiers.storages)
+        )
+        if not settings.tiers.storages:
+            return summarise(settings, on_gpu, *demo.first_engine())
+        # A process each, so that the first engine leaves nothing behind but what it has stored.
+        spawning = get_context("spawn")
+        processes = stack.enter_context(ProcessPoolExecutor(1, spawning, max_tasks_per_child=1))
+        copy_path, answers = processes.submit(demo.first_engine).result()
+        answers["restarted"] = [processes.submit(demo.second_engine).result()]
+        return summarise(settings, on_gpu, copy_path, answers)
 
-    answers: dict[str, list[Answer]] = {name: [] for name in _LABELS}
-    with open_engine(settings, on_gpu) as engine:
-        progress.step(f"Computing a prompt of {settings.prompt_tokens} tokens")
-        answers["cold"].append(engine.answer())
-        for number in range(1, settings.rounds + 1):
-            progress.step(
-                f"Round {number}: a hit, then the engine's cache is emptied, then a restore"
-            )
-            answers["engine_cache"].append(engine.answer())
-            engine.empty_own_cache()
-            answers["restored"].append(engine.answer())
-        return summarise(settings, on_gpu, engine.copy_path(), answers)
+
+@dataclass
+class _Demo:
+    settings: DemoSettings
+    on_gpu: bool
+    salt: str
+    steps: int
+
+    def first_engine(self) -> tuple[list[str], dict[str, list[Answer]]]:
+        settings, progress = self.settings, Progress(self.steps)
+        progress.step(
+            f"Starting vLLM with {settings.model} on the {'GPU' if self.on_gpu else 'CPU'}"
+        )
+        answers: dict[str, list[Answer]] = {"cold": [], "engine_cache": [], "restored": []}
+        with self._open() as engine:
+            engine.warm_up()
+            progress.step(f"Computing a prompt of {settings.prompt_tokens} tokens")
+            answers["cold"].append(engine.answer())
+            for number in range(1, settings.rounds + 1):
+                progress.step(
+                    f"Round {number}: a hit, then the engine's cache is emptied, then a restore"
+                )
+                answers["engine_cache"].append(engine.answer())
+                engine.empty_own_cache()
+                answers["restored"].append(engine.answer())
+            return engine.copy_path(), answers
+
+    def second_engine(self) -> Answer:
+        Progress(self.steps, done=self.steps - 1).step("Restarting vLLM in a new process")
+        with self._open() as engine:
+            return engine.answer()
+
+    def _open(self) -> AbstractContextManager["DemoEngine"]:
+        _prepare_environment(self.on_gpu)
+        # vLLM reads the environment as it is imported.
+        from kvferry_vllm.cli.demo_engine import open_engine
+
+        return open_engine(self.settings, self.on_gpu, self.salt)
 
 
 def _prepare_environment(on_gpu: bool) -> None:
@@ -51,9 +107,10 @@ def _prepare_environment(on_gpu: bool) -> None:
     for name, value in {**LOCAL_ONLY_ENVIRONMENT, **quiet}.items():
         os.environ.setdefault(name, value)
     if os.environ["VLLM_LOGGING_LEVEL"] == "ERROR":
-        # A fall back to plain copies is only a warning, and must not be silenced with vLLM's.
-        logging.getLogger("kvferry_kernels").setLevel(logging.WARNING)
-        logging.getLogger("kvferry_kernels").addHandler(logging.StreamHandler())
+        # A fall back to plain copies or a paused tier is only a warning, and must be seen.
+        for name in ("kvferry", "kvferry_kernels"):
+            logging.getLogger(name).setLevel(logging.WARNING)
+            logging.getLogger(name).addHandler(logging.StreamHandler())
     if not on_gpu:
         os.environ[CPU_PLATFORM_VARIABLE] = "1"
 
@@ -62,12 +119,12 @@ def summarise(
     settings: DemoSettings,
     on_gpu: bool,
     copy_path: Sequence[str],
-    answers: dict[str, list["Answer"]],
+    answers: dict[str, list[Answer]],
 ) -> Report:
     # In a GPU's 16-bit arithmetic, a cold run differs from any cache hit, vLLM's own too.
     baseline = "engine_cache" if on_gpu else "cold"
     runs = {name: _figures(group, answers[baseline][0]) for name, group in answers.items()}
-    cold, hit, restored = (runs[name]["first_token_seconds"] for name in _LABELS)
+    cold, hit, restored = (runs[name]["first_token_seconds"] for name in list(_LABELS)[:3])
     document: dict[str, Any] = {
         "model": settings.model,
         "device": "gpu" if on_gpu else "cpu",
@@ -76,7 +133,7 @@ def summarise(
         "compared_with": baseline,
         "runs": runs,
         "restored_over_engine_cache": restored / hit,
-        "outputs_agree": runs["restored"]["agrees"],
+        "outputs_agree": all(runs[name]["agrees"] for name in runs.keys() & _BY_KVFERRY),
     }
     rows = [
         (
@@ -98,7 +155,7 @@ def summarise(
     return Report(document, text, _failure(runs, _LABELS[baseline]))
 
 
-def _figures(answers: Sequence["Answer"], expected: "Answer") -> dict[str, Any]:
+def _figures(answers: Sequence[Answer], expected: Answer) -> dict[str, Any]:
     differences = [
         abs(ours - theirs)
         for answer in answers
@@ -114,14 +171,13 @@ def _figures(answers: Sequence["Answer"], expected: "Answer") -> dict[str, Any]:
 
 
 def _failure(runs: dict[str, dict[str, Any]], baseline: str) -> str | None:
-    restored, hit = runs["restored"], runs["engine_cache"]
+    hit = runs["engine_cache"]
     if not hit["cached_tokens"]:
         return "The prompt does not fill one of vLLM's blocks. Raise prompt_tokens."
-    if restored["cached_tokens"] < hit["cached_tokens"]:
-        return (
-            f"Only {restored['cached_tokens']} of {hit['cached_tokens']} tokens were restored. "
-            "Raise host.size, or lower prompt_tokens."
-        )
-    if not restored["agrees"]:
-        return f"The restored output differs from the {baseline} run's. This is a fault in kvferry."
+    for name, fix in _BY_KVFERRY.items():
+        if name in runs and (count := runs[name]["cached_tokens"]) < hit["cached_tokens"]:
+            total = hit["cached_tokens"]
+            return f"Only {count} of {total} tokens were restored. {fix}, or lower prompt_tokens."
+        if name in runs and not runs[name]["agrees"]:
+            return f"A restored output differs from the {baseline} run's. That is kvferry's fault."
     return None

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm import LLM, SamplingParams
 from vllm.config import KVTransferConfig
@@ -14,25 +14,21 @@ from vllm.inputs import TokensPrompt
 from kvferry.config.overrides import kv_transfer_config
 from kvferry.config.schema import DemoSettings
 from kvferry.errors import KVFerryError
+from kvferry_vllm.cli.demo import Answer
 
 _NEW_TOKENS = 8
 _WARM_UP_TOKENS = 40
 _PORTS = ("Bergen", "Cadiz", "Dover", "Genoa", "Split", "Tallinn", "Valletta")
 
 
-class Answer(NamedTuple):
-    first_token_seconds: float
-    cached_tokens: int
-    tokens: list[int]
-    logprobs: list[float]
-
-
 class DemoEngine:
-    def __init__(self, llm: LLM, prompt_tokens: int) -> None:
-        self._llm = llm
+    def __init__(self, llm: LLM, prompt_tokens: int, salt: str) -> None:
+        self._llm, self._salt = llm, salt
         self._request_ids = count()
         self._prompt = self._timetable(prompt_tokens)
-        # One-time costs should not count against the cold run.
+
+    def warm_up(self) -> None:
+        """One-time costs should not count against the cold run."""
         self._generate(self._prompt[::-1][:_WARM_UP_TOKENS])
 
     def answer(self) -> Answer:
@@ -52,9 +48,8 @@ class DemoEngine:
             temperature=0, max_tokens=_NEW_TOKENS, logprobs=0, ignore_eos=True, detokenize=False
         )
         start, seconds = time.perf_counter(), 0.0
-        engine.add_request(
-            str(next(self._request_ids)), TokensPrompt(prompt_token_ids=prompt), sampling
-        )
+        salted = TokensPrompt(prompt_token_ids=prompt, cache_salt=self._salt)
+        engine.add_request(str(next(self._request_ids)), salted, sampling)
         results: list[Any] = []
         while engine.has_unfinished_requests():
             results += engine.step()
@@ -74,7 +69,7 @@ class DemoEngine:
 
 
 @contextmanager
-def open_engine(settings: DemoSettings, on_gpu: bool) -> Iterator[DemoEngine]:
+def open_engine(settings: DemoSettings, on_gpu: bool, salt: str) -> Iterator[DemoEngine]:
     try:
         llm = LLM(
             settings.model,
@@ -93,7 +88,7 @@ def open_engine(settings: DemoSettings, on_gpu: bool) -> Iterator[DemoEngine]:
             f"Check model={settings.model} and prompt_tokens={settings.prompt_tokens}."
         ) from error
     try:
-        yield DemoEngine(llm, settings.prompt_tokens)
+        yield DemoEngine(llm, settings.prompt_tokens, salt)
     finally:
         llm.llm_engine.engine_core.shutdown()
 

@@ -1,18 +1,33 @@
 """What `demo` and `serve` check before vLLM starts, where a mistake still gets a short error."""
 
+import os
+from contextlib import closing, suppress
 from pathlib import Path
 
 from kvferry.backends.memory import check_memory
-from kvferry.config.schema import ServeSettings
-from kvferry.errors import SettingError
+from kvferry.backends.opening import open_storages
+from kvferry.config.passwords import PASSWORD_VARIABLE, password_in
+from kvferry.config.schema import OffloadSettings
+from kvferry.errors import SettingError, StorageError
 from kvferry_vllm.versions import check_version
 
 
-def check_launch(settings: ServeSettings) -> None:
+def check_launch(settings: OffloadSettings, model: str) -> None:
     check_version(settings.vllm)
     check_memory(settings.host.bytes)
-    if settings.model.startswith(("/", ".", "~")) and not Path(settings.model).exists():
-        raise SettingError(f"model={settings.model} does not exist. Give a folder or a hub name.")
+    if model.startswith(("/", ".", "~")) and not Path(model).exists():
+        raise SettingError(f"model={model} does not exist. Give a folder or a hub name.")
+    settings.check_tiers()
+    for storage in open_storages(settings):
+        # The engine warns of an outage, and goes on.
+        with closing(storage), suppress(StorageError):
+            storage.check(writable=True)
+
+
+def pass_on_password(settings: OffloadSettings) -> None:
+    """vLLM's JSON leaves it out, because that shows in the process list and in vLLM's log."""
+    if password := password_in(settings.valkey.url or ""):
+        os.environ[PASSWORD_VARIABLE] = password
 
 
 def has_gpu() -> bool:

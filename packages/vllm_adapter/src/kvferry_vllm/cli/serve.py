@@ -10,7 +10,7 @@ from kvferry.cli.report import Report
 from kvferry.config.overrides import kv_transfer_config
 from kvferry.config.schema import ServeSettings
 from kvferry.errors import KVFerryError, SettingError
-from kvferry_vllm.cli.launch import check_launch, has_gpu
+from kvferry_vllm.cli.launch import check_launch, has_gpu, pass_on_password
 from kvferry_vllm.plugins import CPU_PLATFORM_VARIABLE
 
 _OUR_FLAGS = {
@@ -25,9 +25,10 @@ def run(settings: ServeSettings, vllm_flags: Sequence[str]) -> Report:
         name = flag.partition("=")[0].partition(".")[0].replace("_", "-")
         if name in _OUR_FLAGS:
             raise SettingError(f"Remove {name}: {_OUR_FLAGS[name]}.")
-    check_launch(settings)
+    check_launch(settings, settings.model)
     if os.environ.get(CPU_PLATFORM_VARIABLE) != "1" and not has_gpu():
         raise KVFerryError(f"Found no GPU. To serve on the CPU, set {CPU_PLATFORM_VARIABLE}=1.")
+    pass_on_password(settings)
     config = json.dumps(kv_transfer_config(settings))
     arguments = ["serve", settings.model, "--kv-transfer-config", config, *vllm_flags]
     return Report(

@@ -1,0 +1,2 @@
+# Host memory, then the folder disk.path.
+name: disk

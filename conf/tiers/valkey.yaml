@@ -1,0 +1,2 @@
+# Host memory, then the server valkey.url.
+name: valkey

@@ -1,0 +1,5 @@
+"""The disk tier."""
+
+from kvferry.backends.disk.storage import DiskStorage
+
+__all__ = ["DiskStorage"]

@@ -1,0 +1,89 @@
+"""The stored form of a chunk: a header, then its bytes. docs/storage-format.md describes it."""
+
+import re
+import struct
+from enum import Enum
+from typing import NamedTuple
+
+import xxhash
+
+FORMAT_VERSION = 1
+MOST_KEY_BYTES = 95
+
+_MAGIC = b"KVFERRY\0"
+_LABEL_BYTES = 103
+_FIELDS = struct.Struct(f"<16sQ{MOST_KEY_BYTES + 1}p{_LABEL_BYTES + 1}p")
+_NAME = re.compile(rf"([0-9a-f]{{32}})-((?:[0-9a-f]{{2}}){{1,{MOST_KEY_BYTES}}})")
+
+PREAMBLE_BYTES = 16
+_CHECKSUM_AT = PREAMBLE_BYTES + _FIELDS.size
+HEADER_BYTES = _CHECKSUM_AT + 16
+
+Bytes = bytes | bytearray | memoryview
+
+
+class Address(NamedTuple):
+    namespace: bytes
+    key: bytes
+
+    @property
+    def name(self) -> str:
+        return f"{self.namespace.hex()}-{self.key.hex()}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Address | None":
+        match = _NAME.fullmatch(name)
+        return cls(bytes.fromhex(match[1]), bytes.fromhex(match[2])) if match else None
+
+
+class Outcome(Enum):
+    GOOD = "good"
+    MISSING = "missing"
+    DAMAGED = "damaged"
+    NEWER = "newer"
+    """A later format's entry, which must be neither served nor removed."""
+
+
+def preamble(version: int = FORMAT_VERSION) -> bytes:
+    """The same in every version. Its own check tells a newer entry from a flipped byte."""
+    start = _MAGIC + version.to_bytes(4, "little")
+    return start + xxhash.xxh32_digest(start)
+
+
+_PREAMBLE = preamble()
+
+
+def is_newer(start: Bytes) -> bool:
+    version = int.from_bytes(start[8:12], "little")
+    return version > FORMAT_VERSION and bytes(start[:PREAMBLE_BYTES]) == preamble(version)
+
+
+def make_header(address: Address, payload: Bytes, label: str) -> bytes:
+    """`label` names the model for people. If it is long, its end is kept."""
+    if len(address.key) > MOST_KEY_BYTES:
+        raise ValueError(f"A key of {len(address.key)} bytes is too long to store.")
+    fields = (address.namespace, len(payload), address.key, label.encode()[-_LABEL_BYTES:])
+    start = _PREAMBLE + _FIELDS.pack(*fields)
+    return start + _checksum(start, payload)
+
+
+def verify(address: Address, header: Bytes, payload: Bytes) -> Outcome:
+    if is_newer(header):
+        return Outcome.NEWER
+    if len(header) != HEADER_BYTES or header[:PREAMBLE_BYTES] != _PREAMBLE:
+        return Outcome.DAMAGED
+    namespace, length, key, _ = _FIELDS.unpack_from(header, PREAMBLE_BYTES)
+    whole = (namespace, key) == address and length == len(payload)
+    if whole and header[_CHECKSUM_AT:] == _checksum(header[:_CHECKSUM_AT], payload):
+        return Outcome.GOOD
+    return Outcome.DAMAGED
+
+
+def read_label(header: Bytes) -> str:
+    return str(_FIELDS.unpack_from(header, PREAMBLE_BYTES)[3].decode(errors="ignore"))
+
+
+def _checksum(start: Bytes, payload: Bytes) -> bytes:
+    digest = xxhash.xxh3_128(start)
+    digest.update(payload)
+    return digest.digest()

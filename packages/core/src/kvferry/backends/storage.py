@@ -1,0 +1,74 @@
+"""What a storage tier must do. Calls block, may come from several threads, and take batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kvferry.backends.entries import Address, Outcome
+
+
+class Entry(NamedTuple):
+    address: Address
+    payload: memoryview
+    used_at: int
+    """In nanoseconds since the epoch. A tier that evicts by itself takes the earliest first."""
+
+
+class Written(NamedTuple):
+    stored: list[Address]
+    evicted: list[Address]
+
+
+class Usage(NamedTuple):
+    used_bytes: int
+    budget_bytes: int
+
+
+class Storage(ABC):
+    """A failure of the tier raises. What is wrong with one entry is that entry's `Outcome`."""
+
+    name: str
+    place: str
+    """Where it is, for messages. It holds no password."""
+    usage: Usage | None = None
+    """As last seen, for a tier that keeps its own budget."""
+
+    @abstractmethod
+    def check(self, writable: bool) -> None:
+        """Raise `SettingError` for what only a user can mend, `StorageError` for an outage."""
+
+    def recover(self) -> list[Address]:
+        """Tidy up after earlier runs, which may take a while. Returns what that evicted."""
+        return []
+
+    @abstractmethod
+    def contains(self, addresses: Sequence[Address]) -> list[bool]: ...
+
+    @abstractmethod
+    def touch(self, addresses: Sequence[Address], used_at: Sequence[int]) -> list[bool]:
+        """Like `contains`, and counts as a use."""
+
+    @abstractmethod
+    def read(self, addresses: Sequence[Address], buffers: Sequence[memoryview]) -> list[Outcome]:
+        """Fill and verify each buffer. Any outcome but `GOOD` may leave anything in it."""
+
+    @abstractmethod
+    def write(self, entries: Sequence[Entry], label: str) -> Written:
+        """Publish each entry whole or not at all, in place of any that is not of a newer format."""
+
+    @abstractmethod
+    def delete(self, addresses: Sequence[Address]) -> None: ...
+
+    @abstractmethod
+    def scan(self) -> Iterator[tuple[Address, int]]:
+        """Every entry of this format, with its size in bytes."""
+
+    @abstractmethod
+    def fetch(self, address: Address, most_bytes: int | None = None) -> bytes | None:
+        """An entry, or its start, as it is stored."""
+
+    def clear_leftovers(self) -> None:  # noqa: B027
+        """Remove what kvferry keeps beside its entries, as far as no entry needs it."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of connections."""

@@ -1,0 +1,123 @@
+"""The settings of `kvferry bench`."""
+
+from dataclasses import dataclass, field
+
+from kvferry.config.checks import check_at_least, check_choice
+from kvferry.config.schema import DEMO_MODEL, CommandSettings
+from kvferry.config.sizes import parse_size
+from kvferry.config.storage import StorageSettings, ValkeySettings
+from kvferry.errors import SettingError
+
+# The package that has each benchmark.
+SUITES = {
+    "transfer": "kvferry-kernels",
+    "scheduler": "kvferry-vllm",
+    "tiers": "kvferry-core",
+    "serving": "kvferry-vllm",
+}
+
+
+@dataclass
+class TransferBenchSettings:
+    size: str = "256MiB"
+    page_sizes: list[str] = field(
+        default_factory=lambda: ["2KiB", "4KiB", "8KiB", "32KiB", "128KiB", "512KiB", "2MiB"]
+    )
+    models: bool = True
+    repeats: int = 5
+
+    @property
+    def bytes(self) -> int:
+        return parse_size(self.size, "transfer.size")
+
+    @property
+    def page_bytes(self) -> list[int]:
+        return [parse_size(size, "transfer.page_sizes") for size in self.page_sizes]
+
+    def __post_init__(self) -> None:
+        check_at_least("transfer.repeats", self.repeats, 1)
+        if not self.page_bytes or any(size % 64 or size > self.bytes for size in self.page_bytes):
+            raise SettingError(
+                "transfer.page_sizes must list multiples of 64 bytes up to transfer.size, "
+                "such as [8KiB,2MiB]."
+            )
+
+
+@dataclass
+class SchedulerBenchSettings:
+    blocks: list[int] = field(default_factory=lambda: [10_000, 100_000, 1_000_000])
+    chain_blocks: int = 64
+
+    def __post_init__(self) -> None:
+        check_at_least("scheduler.chain_blocks", self.chain_blocks, 1)
+        check_at_least("scheduler.blocks", min(self.blocks, default=0), 4 * self.chain_blocks)
+
+
+@dataclass
+class TiersBenchSettings:
+    entry_size: str = "2MiB"
+    size: str = "512MiB"
+    repeats: int = 5
+    threads: int = StorageSettings.threads
+    counts: list[int] = field(default_factory=lambda: [10_000, 100_000])
+
+    @property
+    def entry_bytes(self) -> int:
+        return parse_size(self.entry_size, "tiers.entry_size")
+
+    @property
+    def bytes(self) -> int:
+        return parse_size(self.size, "tiers.size")
+
+    def __post_init__(self) -> None:
+        check_at_least("tiers.repeats", self.repeats, 1)
+        check_at_least("tiers.threads", self.threads, 1)
+        check_at_least("tiers.counts", min(self.counts, default=1), 1)
+        if self.entry_bytes % 4096 or self.entry_bytes > self.bytes:
+            raise SettingError("tiers.entry_size must be a multiple of 4KiB, up to tiers.size.")
+
+
+@dataclass
+class BenchFolderSettings:
+    path: str | None = None
+
+
+@dataclass
+class ServingBenchSettings:
+    model: str = DEMO_MODEL
+    conversations: int = 6
+    turns: int = 4
+    prompt_tokens: int = 768
+    turn_tokens: int = 32
+    output_tokens: int = 8
+    unique_prompts: int = 24
+    concurrency: int = 1
+    host_size: str = "4GiB"
+    overrides: list[str] = field(default_factory=list)
+    vllm_flags: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for name, least in (("conversations", 3), ("turns", 2), ("prompt_tokens", 32)):
+            check_at_least(f"serving.{name}", getattr(self, name), least)
+        for name in ("turn_tokens", "output_tokens", "unique_prompts", "concurrency"):
+            check_at_least(f"serving.{name}", getattr(self, name), 1)
+        check_at_least("serving.conversations", self.conversations, self.concurrency + 2)
+        parse_size(self.host_size, "serving.host_size")
+
+
+@dataclass
+class BenchSettings(CommandSettings):
+    suite: str = "transfer"
+    plot: str | None = None
+    transfer: TransferBenchSettings = field(default_factory=TransferBenchSettings)
+    scheduler: SchedulerBenchSettings = field(default_factory=SchedulerBenchSettings)
+    tiers: TiersBenchSettings = field(default_factory=TiersBenchSettings)
+    disk: BenchFolderSettings = field(default_factory=BenchFolderSettings)
+    valkey: ValkeySettings = field(default_factory=ValkeySettings)
+    serving: ServingBenchSettings = field(default_factory=ServingBenchSettings)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("suite", self.suite, SUITES)
+        if self.plot and self.suite in ("tiers", "serving"):
+            raise SettingError(f"suite={self.suite} draws no plot. Remove plot={self.plot}.")

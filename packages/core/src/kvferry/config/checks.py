@@ -1,0 +1,16 @@
+"""Checks that several settings share."""
+
+from collections.abc import Collection
+from math import inf
+
+from kvferry.errors import SettingError, suggest
+
+
+def check_choice(setting: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise SettingError(f"Unknown {setting} {value}. {suggest(value, choices)}")
+
+
+def check_at_least(setting: str, value: float, least: float) -> None:
+    if not least <= value < inf:
+        raise SettingError(f"{setting}={value} must be at least {least}.")

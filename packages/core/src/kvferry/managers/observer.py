@@ -1,0 +1,21 @@
+"""What the manager tells whoever keeps its statistics."""
+
+from collections.abc import Sequence
+
+from kvferry.managers.segments import Key
+
+
+class Observer:
+    """This one ignores it all."""
+
+    def stored(self, slots: Sequence[int]) -> None:
+        """These slots have become hits."""
+
+    def loaded(self, slots: Sequence[int]) -> None:
+        """A load of these slots begins."""
+
+    def evicted(self, keys: Sequence[Key], slots: Sequence[int]) -> None:
+        """These chunks have made room for others."""
+
+    def refused(self, keys: Sequence[Key]) -> None:
+        """These keys were offered, and got no slot."""

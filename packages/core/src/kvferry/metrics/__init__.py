@@ -1,0 +1,1 @@
+"""What the cache is doing, in figures. The adapter publishes them."""

@@ -1,0 +1,110 @@
+"""Every series that kvferry reports, and the tally of what has happened since the last report."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Labels = tuple[str, ...]
+
+MISS_CAUSES = ("never_seen", "evicted", "not_admitted", "deadline", "damaged")
+NEVER_SEEN, EVICTED, NOT_ADMITTED, DEADLINE, DAMAGED = MISS_CAUSES
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    meaning: str
+    labels: Labels = ()
+    buckets: tuple[float, ...] | None = None
+
+
+_TIER, _WAY = ("tier",), ("tier", "direction")
+_AGES = (1, 5, 15, 30, 60, 120, 300, 600, 1800, 3600, 14400, 86400)
+
+OCCUPANCY = Series("vllm:kvferry_occupancy", "gauge", "Share of the tier's budget in use.", _TIER)
+CAPACITY = Series("vllm:kvferry_capacity_bytes", "gauge", "The tier's budget.", _TIER)
+HIT_TOKENS = Series(
+    "vllm:kvferry_hit_tokens", "counter", "Tokens restored, by their source.", _TIER
+)
+MISS_TOKENS = Series(
+    "vllm:kvferry_miss_tokens",
+    "counter",
+    "Prompt tokens in whole chunks that no cache had.",
+    ("cause",),
+)
+EVICTIONS = Series("vllm:kvferry_evictions", "counter", "Chunks that this engine evicted.", _TIER)
+BYTES = Series("vllm:kvferry_transferred_bytes", "counter", "Bytes stored and loaded.", _WAY)
+SECONDS = Series(
+    "vllm:kvferry_transfer_seconds",
+    "histogram",
+    "Time of one batch of a store, load or lookup.",
+    _WAY,
+    (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10),
+)
+DROPPED_WRITES = Series("vllm:kvferry_dropped_writes", "counter", "Chunks never written.", _TIER)
+FAILED_CHECKS = Series(
+    "vllm:kvferry_failed_checks", "counter", "Damaged or vanished entries.", _TIER
+)
+ERRORS = Series("vllm:kvferry_errors", "counter", "Batches that failed or came too late.", _WAY)
+PAUSED = Series("vllm:kvferry_paused", "gauge", "1 while a failing tier is left alone.", _WAY)
+
+# vLLM's own CPU offloader has these, with the same meanings and buckets.
+_VLLM = "vllm:kv_offload_cpu_"
+PINNED = Series(f"{_VLLM}cache_usage_perc", "gauge", "Share of the pool that transfers pin.")
+FILLING = Series(f"{_VLLM}cache_write_usage_perc", "gauge", "Share of the pool being filled.")
+BEING_READ = Series(f"{_VLLM}cache_read_usage_perc", "gauge", "Share of the pool being read.")
+STORE_CHUNKS = Series(
+    f"{_VLLM}allocation_size",
+    "histogram",
+    "Chunks in one store.",
+    buckets=tuple(4**power for power in range(10)),
+)
+CHUNK_EVICTIONS = Series(
+    f"{_VLLM}chunk_evictions", "counter", "Evictions, by whether a load had come.", ("ever_used",)
+)
+CHUNK_LIFETIME = Series(
+    f"{_VLLM}chunk_lifetime_seconds",
+    "histogram",
+    "From a chunk's store to its eviction.",
+    (),
+    _AGES,
+)
+CHUNK_IDLE = Series(
+    f"{_VLLM}chunk_idle_before_evict_seconds",
+    "histogram",
+    "From a chunk's last load to its eviction.",
+    buckets=_AGES,
+)
+CHUNK_FIRST_USE = Series(
+    f"{_VLLM}chunk_time_to_first_demand_seconds",
+    "histogram",
+    "From a chunk's store to its first load.",
+    buckets=(0.1, 0.5, 1, 5, 15, 60, 300, 1800, 3600, 14400),
+)
+
+ALL_SERIES = [value for value in list(globals().values()) if isinstance(value, Series)]
+
+
+class Tally:
+    """Use it from one thread."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[tuple[Series, Labels]] = Counter()
+        self.observations: dict[tuple[Series, Labels], list[float]] = {}
+        self.changed_gauges: dict[tuple[Series, Labels], float] = {}
+        self.gauges: dict[tuple[Series, Labels], float] = {}
+
+    def count(self, series: Series, amount: int, *labels: str) -> None:
+        self.counts[series, labels] += amount
+
+    def observe(self, series: Series, values: Iterable[float], *labels: str) -> None:
+        self.observations.setdefault((series, labels), []).extend(values)
+
+    def gauge(self, series: Series, value: float, *labels: str) -> None:
+        if self.gauges.get((series, labels)) != value:
+            self.gauges[series, labels] = self.changed_gauges[series, labels] = value
+
+    def mark_reported(self) -> None:
+        self.counts, self.observations, self.changed_gauges = Counter(), {}, {}

@@ -1,0 +1,1 @@
+"""Moves chunks between host slots and the storage tiers, off the scheduler's thread."""

@@ -1,0 +1,132 @@
+"""Join the ranks' slots into an entry's bytes, and part them again.
+
+An entry is `[block][layer][head][token][K,V]` over all heads, so it does not show how many ranks
+there were. Each rank holds a piece of each of its layers, and several may hold the same piece.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvferry.backends.memory import PoolMemory
+from kvferry.specs.pool import PoolShape
+
+ByteArray = NDArray[np.uint8]
+
+
+class Piece(NamedTuple):
+    """What one rank holds of one layer's page."""
+
+    layer: str
+    size: int
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+    form: str
+    """All that another engine must share in order to read the whole page."""
+
+
+class _Run(NamedTuple):
+    """Consecutive layers whose pieces are alike, which one strided copy moves."""
+
+    part: int
+    in_slot: int
+    in_entry: int
+    layers: int
+    piece: Piece
+    is_duplicate: bool
+
+
+class SlotMap:
+    def __init__(
+        self,
+        shape: PoolShape,
+        blocks_per_chunk: int,
+        memories: Sequence[PoolMemory],
+        pieces: Sequence[Sequence[Sequence[Piece]]],
+    ) -> None:
+        """`memories` and `pieces` are by part of the pool; `pieces` then by group, in order."""
+        self._shape, self._blocks = shape, blocks_per_chunk
+        self._memories = [np.frombuffer(memory.bytes, np.uint8) for memory in memories]
+        by_group = list(zip(*pieces, strict=True))
+        self.layers = [
+            {piece.layer: (piece.size * piece.count, piece.form) for part in g for piece in part}
+            for g in by_group
+        ]
+        """By group: each layer's bytes in one block of an entry, and their form."""
+        self.entry_bytes = [
+            blocks_per_chunk * sum(size for size, _ in layers.values()) for layers in self.layers
+        ]
+        self._runs = [list(_runs(*pair)) for pair in zip(by_group, self.layers, strict=True)]
+        self._block_bytes = [[sum(piece.size for piece in part) for part in g] for g in by_group]
+        self._whole = [
+            len({run.part for run in runs}) == 1 and all(run.piece.count == 1 for run in runs)
+            for runs in self._runs
+        ]
+
+    def buffer(self, group: int, slot: int) -> memoryview:
+        """Where to read an entry: the slot itself if that is all of it. Then call `scatter`."""
+        if self._whole[group]:
+            return self._slot(self._runs[group][0].part, group, slot).reshape(-1).data
+        return np.empty(self.entry_bytes[group], np.uint8).data
+
+    def gather(self, group: int, slot: int) -> memoryview:
+        entry = self.buffer(group, slot)
+        for run, in_slot, in_entry in self._pairs(group, slot, entry):
+            if not run.is_duplicate:
+                np.copyto(in_entry, in_slot)
+        return entry
+
+    def scatter(self, group: int, slot: int, entry: memoryview) -> None:
+        for _, in_slot, in_entry in self._pairs(group, slot, entry):
+            np.copyto(in_slot, in_entry)
+
+    def _slot(self, part: int, group: int, slot: int) -> ByteArray:
+        row, place = divmod(slot, self._shape.ids_per_row)
+        start = row * self._shape.row_bytes[part] + place * self._shape.slot_bytes[part][group]
+        size = self._blocks * self._block_bytes[group][part]
+        return self._memories[part][start : start + size].reshape(self._blocks, -1)
+
+    def _pairs(
+        self, group: int, slot: int, entry: memoryview
+    ) -> Iterator[tuple[_Run, ByteArray, ByteArray]]:
+        if not self._whole[group]:
+            blocks = np.frombuffer(entry, np.uint8).reshape(self._blocks, -1)
+            for run in self._runs[group]:
+                size, count = run.piece.size, run.piece.count
+                ours = _cut(self._slot(run.part, group, slot), run.in_slot, run.layers, 1, size)
+                whole = _cut(blocks, run.in_entry, run.layers, count, size)
+                yield run, ours[:, :, 0], whole[:, :, run.piece.index]
+
+
+def _cut(blocks: ByteArray, start: int, layers: int, pieces: int, size: int) -> ByteArray:
+    return blocks[:, start : start + layers * pieces * size].reshape(-1, layers, pieces, size)
+
+
+def _runs(parts: Sequence[Sequence[Piece]], layers: dict[str, tuple[int, str]]) -> Iterator[_Run]:
+    starts, end = {}, 0
+    for name, (size, _) in layers.items():
+        starts[name], end = end, end + size
+    covered: set[tuple[str, int]] = set()
+    for part, pieces in enumerate(parts):
+        in_slot, runs = 0, []
+        for piece in pieces:
+            is_duplicate = (piece.layer, piece.index) in covered
+            covered.add((piece.layer, piece.index))
+            runs.append(_Run(part, in_slot, starts[piece.layer], 1, piece, is_duplicate))
+            in_slot += piece.size
+        for _, alike in groupby(runs, _likeness):
+            first, *rest = alike
+            yield first._replace(layers=1 + len(rest))
+    every = {(p.layer, index) for pieces in parts for p in pieces for index in range(p.count)}
+    if covered != every:
+        raise ValueError(f"No rank holds these pieces of layers: {sorted(every - covered)}.")
+
+
+def _likeness(run: _Run) -> tuple[int, ...]:
+    """Equal for neighbours in a slot that are also neighbours, of one shape, in the entry."""
+    piece = run.piece
+    drift = run.in_entry - run.in_slot * piece.count
+    return piece.size, piece.index, piece.count, run.is_duplicate, drift

@@ -1,0 +1,106 @@
+"""Notice a LoRA whose files change. vLLM's keys hold only its name and path."""
+
+import logging
+import threading
+import time
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+
+from kvferry.storage.fingerprint import FileState, file_states, fingerprint
+from kvferry.storage.lanes import Job, Lane
+
+logger = logging.getLogger(__name__)
+
+# Most checks take less than this. Waiting for one spares its request a whole step.
+_PATIENCE_SECONDS = 0.001
+
+
+class Lora:
+    def __init__(self, name: str, path: str) -> None:
+        self._name, self._path = name, path
+        self._lock = threading.Lock()
+        self._states: list[FileState] | None = None
+        self._has_changed = False
+        self.digest = b""
+        """Empty if its files were not to be found at the first check."""
+
+    def is_unchanged(self) -> bool:
+        """It reads files. After a change, nothing tells which weights vLLM holds."""
+        with self._lock:
+            is_first, self._states = self._states is None, self._states or []
+            if self._has_changed or not (is_first or self.digest):
+                return not self._has_changed
+            try:
+                folder = self._find()
+                if (states := file_states(folder)) and states != self._states:
+                    digest, self._states = fingerprint(folder, states), states
+                    self.digest = self.digest or digest
+                    self._has_changed = digest != self.digest
+            except (FileNotFoundError, ValueError):
+                # vLLM cannot load other weights from files that are gone.
+                return True
+            if self._has_changed:
+                logger.warning(
+                    "The files of the LoRA %s have changed, so kvferry no longer caches its "
+                    "requests. Load it under a new name, or reset the prefix cache and connector.",
+                    self._name,
+                )
+            return not self._has_changed
+
+    def _find(self) -> Path:
+        path = Path(self._path).expanduser()
+        if path.exists() or path.is_absolute():
+            return path
+        cached = try_to_load_from_cache(self._path, "adapter_config.json")
+        return Path(cached).parent if isinstance(cached, str) else path
+
+
+class LoraCheck:
+    """One request's look at its LoRA's files."""
+
+    def __init__(self, lora: Lora, seconds: float) -> None:
+        self.lora = lora
+        self._deadline, self._patience = time.monotonic() + seconds, _PATIENCE_SECONDS
+        self._done, self._unchanged = threading.Event(), False
+
+    def run(self) -> None:
+        try:
+            self._unchanged = self.lora.is_unchanged()
+        finally:
+            self._done.set()
+
+    def verdict(self) -> bool | None:
+        """Whether the request may use the cache, or None while that is not known."""
+        patience, self._patience = self._patience, 0.0
+        if self._done.wait(patience):
+            return self._unchanged
+        return False if time.monotonic() >= self._deadline else None
+
+
+class LoraWatch:
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._loras: dict[tuple[str, str], Lora] = {}
+        self._ended: SimpleQueue[Job] = SimpleQueue()
+        self._lane: Lane | None = None
+
+    def check(self, lora_request: Any) -> LoraCheck:
+        named = lora_request.lora_name, lora_request.lora_path
+        if named not in self._loras:
+            self._loras[named] = Lora(*named)
+        check = LoraCheck(self._loras[named], self._deadline)
+        self._lane = self._lane or Lane("loras", 1, self._ended)
+        self._lane.submit(Job(check.run, lambda job: None))
+        while not self._ended.empty():
+            self._ended.get()
+        return check
+
+    def forget(self) -> None:
+        self._loras.clear()
+
+    def close(self) -> None:
+        if self._lane:
+            self._lane.close(time.monotonic() + 0.5)

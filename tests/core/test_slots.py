@@ -1,0 +1,65 @@
+"""Entries are the same bytes however the layers and heads are spread over ranks."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvferry.backends.memory import PoolMemory
+from kvferry.specs.pool import PoolShape
+from kvferry.storage.slots import Piece, SlotMap
+
+HEAD_BYTES = 6
+SLOT = 2
+
+
+def spread(heads, tp, pp, blocks):
+    """A map, its ranks' slots, and for each rank the layers and heads that it holds."""
+    pieces, shares = [], []
+    for layers in np.array_split(range(len(heads)), pp):
+        for rank in range(tp):
+            pieces.append([])
+            shares.append([])
+            for layer in layers:
+                count = min(tp, heads[layer])
+                index, own = rank * count // tp, heads[layer] // count
+                pieces[-1].append(Piece(str(layer), own * HEAD_BYTES, index, count, "dense"))
+                shares[-1].append((layer, slice(index * own, (index + 1) * own)))
+    sizes = [blocks * sum(piece.size for piece in rank) for rank in pieces]
+    # Another group, of larger chunks, shares the rows.
+    shape = PoolShape(3, (2, 1), tuple((size, 2 * size + 1) for size in sizes))
+    memories = [PoolMemory(3 * row) for row in shape.row_bytes]
+    slots = [
+        np.frombuffer(memory.bytes, np.uint8)[row:][:size]
+        for memory, row, size in zip(memories, shape.row_bytes, sizes, strict=True)
+    ]
+    return SlotMap(shape, blocks, memories, [[rank] for rank in pieces]), memories, slots, shares
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.sampled_from([1, 2, 4, 8]), min_size=3, max_size=5),
+    st.sampled_from([1, 2, 4]),
+    st.integers(1, 3),
+    st.integers(1, 3),
+)
+def test_an_entry_is_block_layer_head_whatever_the_ranks(heads, tp, pp, blocks):
+    rng = np.random.default_rng(0)
+    pages = [rng.integers(1, 256, (blocks, count, HEAD_BYTES), np.uint8) for count in heads]
+    entry = b"".join(page[block].tobytes() for block in range(blocks) for page in pages)
+    slot_map, memories, slots, shares = spread(heads, tp, pp, blocks)
+    assert slot_map.layers == spread(heads, 1, 1, blocks)[0].layers
+
+    buffer = slot_map.buffer(0, SLOT)
+    buffer[:] = entry
+    slot_map.scatter(0, SLOT, buffer)
+    for memory, slot, share in zip(memories, slots, shares, strict=True):
+        held = [pages[layer][block, own] for block in range(blocks) for layer, own in share]
+        assert slot.tobytes() == b"".join(map(np.ndarray.tobytes, held))
+        assert np.count_nonzero(np.frombuffer(memory.bytes, np.uint8)) == len(slot)
+    assert bytes(slot_map.gather(0, SLOT)) == entry
+
+
+def test_a_piece_that_no_rank_holds_is_refused():
+    with pytest.raises(ValueError, match="No rank holds"):
+        SlotMap(PoolShape(1, (1,), ((4,),)), 1, [PoolMemory(4)], [[[Piece("a", 4, 0, 2, "")]]])
