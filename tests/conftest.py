@@ -2,6 +2,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu", action="store_true", help="run the kernel tests compiled, on a GPU, and tests/gpu"
     )
+    parser.addoption("--soak-requests", type=int, default=1500, help="the length of each soak")
 
 
 def pytest_ignore_collect(collection_path, config):

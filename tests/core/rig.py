@@ -32,7 +32,7 @@ class Rig:
         shape, self.now = PoolShape(slots, (1,), ((CHUNK,),)), 0.0
         self.host = OffloadingManager(CPUBackend(shape), policy)
         self.memory, self.tally = PoolMemory(slots * CHUNK), Tally()
-        self.storages = [Faulty(DiskStorage(str(f), (entries + 1) * 4096)) for f in folders]
+        self.storages = [Faulty(DiskStorage(str(f), entries * 8192 + 4096)) for f in folders]
         self.disk = self.storages[0]
         for far in self.storages[1:]:
             far.name = "far"

@@ -1,12 +1,14 @@
 """Entries with known bytes."""
 
+import mmap
 import random
 
 from kvferry.backends.entries import Address
 from kvferry.backends.storage import Entry
 
 NAMESPACE = b"sixteen bytes ns"
-SIZE = 3000  # With its header, one block of a disk.
+SIZE = 4096
+FOOTPRINT = 8192
 
 
 def address(number, namespace=NAMESPACE):
@@ -17,14 +19,21 @@ def payload(number, size=SIZE):
     return random.Random(number).randbytes(size)
 
 
+def aligned(data):
+    """As a slot is."""
+    buffer = memoryview(mmap.mmap(-1, len(data)))
+    buffer[:] = data
+    return buffer
+
+
 def write(storage, numbers, namespace=NAMESPACE, label="org/model", size=SIZE):
     """A higher number was used later."""
-    entries = [Entry(address(n, namespace), memoryview(payload(n, size)), n) for n in numbers]
+    entries = [Entry(address(n, namespace), aligned(payload(n, size)), n) for n in numbers]
     return storage.write(entries, label)
 
 
 def outcomes(storage, numbers, size=SIZE):
-    buffers = [memoryview(bytearray(size)) for _ in numbers]
+    buffers = [aligned(bytes(size)) for _ in numbers]
     found = [outcome.value for outcome in storage.read(list(map(address, numbers)), buffers)]
     for number, outcome, buffer in zip(numbers, found, buffers, strict=True):
         assert outcome != "good" or buffer == payload(number, size)

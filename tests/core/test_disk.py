@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import random
 import shutil
@@ -13,7 +14,7 @@ import pytest
 from kvferry import KVFerryError
 from kvferry.backends.disk import DiskStorage
 from kvferry.backends.disk.ledger import footprint
-from tests.core.stored import address, outcomes, write
+from tests.core.stored import FOOTPRINT, address, outcomes, write
 from tests.faulty import DAMAGE, entry_files
 from tests.servers import wait_until
 
@@ -32,7 +33,7 @@ for number in range(first, first + count, 4):
 
 def room_for(entries, folder):
     """The ledger takes a block too."""
-    return DiskStorage(str(folder), (entries + 1) * BLOCK)
+    return DiskStorage(str(folder), entries * FOOTPRINT + BLOCK)
 
 
 def used(folder):
@@ -64,7 +65,8 @@ def test_the_entries_used_longest_ago_make_room(tmp_path):
 def test_old_entries_count_after_a_restart_and_a_smaller_budget_trims_them(tmp_path):
     write(room_for(100, tmp_path), range(100))
     write(room_for(100, tmp_path), range(100, 130))
-    assert numbers(smaller := room_for(20, tmp_path)) == list(range(30, 130))
+    smaller = room_for(20, tmp_path)
+    assert numbers(smaller) == list(range(30, 130))
     smaller.recover()
     assert numbers(smaller) == list(range(110, 130))
 
@@ -77,7 +79,7 @@ def test_rewriting_an_entry_counts_it_once(tmp_path):
 
 def test_an_entry_beyond_the_budget_is_not_stored_and_evicts_nothing(tmp_path):
     write(disk := room_for(3, tmp_path), [1, 2])
-    assert write(disk, [3], size=5 * BLOCK) == ([], [])
+    assert write(disk, [3], size=3 * FOOTPRINT) == ([], [])
     assert numbers(disk) == [1, 2]
 
 
@@ -119,6 +121,28 @@ def test_a_link_or_a_pipe_in_an_entrys_place_is_damage(tmp_path):
     assert (tmp_path / "mine").exists()
 
 
+@pytest.mark.parametrize("has_direct_io", [True, False])
+def test_entries_past_the_page_cache_are_read_and_checked_alike(
+    tmp_path, monkeypatch, has_direct_io
+):
+    def set_flags(descriptor, command, flags, real=fcntl.fcntl):
+        asked.append(flags)
+        if flags and not has_direct_io:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(descriptor, command, flags)
+
+    asked, disk = [], DiskStorage(str(tmp_path), 1 << 20, direct_writes=True)
+    monkeypatch.setattr(fcntl, "fcntl", set_flags)
+    monkeypatch.setattr("kvferry.backends.disk.files._is_cached", lambda *_: False)
+    write(disk, range(1 + len(DAMAGE)))
+    for path, damage in zip(
+        sorted(entry_files(tmp_path), key=os.path.basename), DAMAGE.values(), strict=False
+    ):
+        damage(path)
+    assert outcomes(disk, range(1 + len(DAMAGE))) == ["damaged"] * len(DAMAGE) + ["good"]
+    assert asked.count(os.O_DIRECT) == 2 * (1 + len(DAMAGE))
+
+
 def test_only_the_owner_can_read_what_is_stored(tmp_path):
     write(room_for(5, tmp_path), [1])
     modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in tmp_path.rglob("*")}
@@ -128,7 +152,7 @@ def test_only_the_owner_can_read_what_is_stored(tmp_path):
 def test_a_full_disk_leaves_no_part_and_no_debt(tmp_path, monkeypatch):
     disk = room_for(64, tmp_path)
     with monkeypatch.context() as patch, pytest.raises(OSError) as failure:
-        patch.setattr(os, "writev", lambda descriptor, buffers: 100)
+        patch.setattr(os, "pwritev", lambda descriptor, buffers, offset: 100)
         write(disk, range(4))
     assert failure.value.errno == errno.ENOSPC
     assert used(tmp_path) == BLOCK

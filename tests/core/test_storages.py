@@ -99,7 +99,7 @@ def test_any_damage_is_seen_and_a_write_mends_it(place):
     good = whole(1)
     flips = [
         good[:at] + bytes([good[at] ^ 2]) + good[at + 1 :]
-        for at in (*range(0, HEADER_BYTES + 2, 4), len(good) - 1)
+        for at in (*range(0, 256, 4), *range(HEADER_BYTES - 20, HEADER_BYTES + 2), len(good) - 1)
     ]
     cuts = [good[:length] for length in (0, 5, 16, HEADER_BYTES, len(good) - 1)]
     shorter = make_header(address(1), b"abc", "") + b"abc"

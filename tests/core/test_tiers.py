@@ -211,7 +211,7 @@ def test_ten_times_more_requests_than_the_pool_holds_are_each_read_once(start):
     waiting = list(map(rig.visit, chains))
     while waiting:
         # The GPU takes one at a time, while other traffic keeps storing.
-        rig.until(lambda: [rig.ask(visit) for visit in waiting][0] is not None)
+        rig.until(lambda: list(map(rig.ask, waiting)).count(None) < len(waiting))
         rig.settle()
         rig.compute(rig.visit(chain(f"x{len(waiting):02}", 16)))
         visit = next(visit for visit in waiting if rig.ask(visit) is not None)

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
@@ -115,6 +116,13 @@ def overlapping_jobs_act_as_if_in_turn(r):
     assert torch.equal(r.slots, slots)
 
 
+def a_plain_copy_follows_the_load_to_its_block(r):
+    r.submit(0, [5], [0], store=False)
+    with mock.patch.multiple(r.transfers._pinning, is_complete=False, covers=lambda _: False):
+        r.submit(1, [5], [9], store=True)
+    assert torch.equal(r.slots[9], r.slots[0])
+
+
 def a_job_follows_one_too_long_to_queue_at_once(r):
     data = read_blocks(r.cache, [5], "cpu")
     for job_id in range(200):
@@ -132,6 +140,7 @@ SCENARIOS = [
     a_load_follows_the_store_from_its_block,
     closing_finishes_jobs_before_it_unpins,
     overlapping_jobs_act_as_if_in_turn,
+    a_plain_copy_follows_the_load_to_its_block,
     a_job_follows_one_too_long_to_queue_at_once,
 ]
 

@@ -48,7 +48,7 @@ MUTATIONS = list(mutations())
 
 
 def test_the_search_finds_the_waits():
-    assert sum(replacement == "pass" for _, _, replacement in MUTATIONS) == 7
+    assert sum(replacement == "pass" for _, _, replacement in MUTATIONS) == 8
 
 
 @pytest.mark.parametrize(

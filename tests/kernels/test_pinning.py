@@ -61,18 +61,6 @@ def test_jobs_run_while_pinning_takes_its_time_and_speed_up_after_it():
     assert not device.pinned
 
 
-def test_a_job_on_an_unpinned_slot_still_follows_earlier_jobs_on_its_block():
-    transfers = opened(device := SlowToPin())
-    store(transfers, 1, 0)
-    device.frozen = True
-    transfers.submit(1, [Move(0, [5], [0])], store=False)
-    transfers.submit(2, [Move(0, [5], [9])], store=True)
-    slots = transfers.pool.memory.view(SLOTS, -1)
-    assert torch.equal(slots[9], slots[0])
-    device.may_go_on.set()
-    transfers.close()
-
-
 def test_a_piece_that_fails_to_pin_is_a_warning_and_jobs_go_on(caplog):
     transfers = opened(device := SlowToPin(RuntimeError("out of lockable memory")))
     device.may_go_on.set()

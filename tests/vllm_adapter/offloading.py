@@ -12,9 +12,11 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.kv_offload.base import get_offload_group_idx
 
+from kvferry_kernels.copiers.cpu import CpuCopier
 from tests.faulty import Faulty
 from tests.vllm_adapter.engines import engine
 
+RUN_COPY = CpuCopier.run
 TOLERANCE = 1e-4
 PROBE = f"{__name__}.Probe"
 
@@ -119,6 +121,18 @@ class Probe:
             "last_slot_is_used": bool(pool.memory[-pool.shape.row_bytes[pool.rank] :].any()),
         }
 
+    def spoil_copies(self, rank, how):
+        """On one rank, copies fail, come late, or with None are as they were."""
+
+        def run(*arguments):
+            time.sleep(0.3)
+            if how == "fail":
+                raise RuntimeError("the link is down")
+            RUN_COPY(*arguments)
+
+        if self.rank == rank:
+            CpuCopier.run = run if how else RUN_COPY
+
     def copy_strategies(self):
         return list(transfers().strategies)
 
@@ -129,6 +143,13 @@ def forget(llm):
     settle(llm)
     assert llm.reset_prefix_cache()
     llm.collective_rpc("zero_device_cache")
+
+
+def empty_memory(llm):
+    """Leave only what storage has, without the new namespace that a reset would draw."""
+    forget(llm)
+    manager(llm).reset()
+    llm.collective_rpc("zero_host_pool")
 
 
 def zero_group(llm, group):

@@ -1,5 +1,5 @@
 import json
-import re
+import subprocess
 
 import pytest
 
@@ -8,30 +8,40 @@ from kvferry.config.schema import DemoSettings
 from kvferry_vllm import versions
 from kvferry_vllm.cli import demo, serve
 from kvferry_vllm.cli.demo import Answer
-from tests.vllm_adapter.server import http, server
+from tests.servers import program
+from tests.vllm_adapter.server import KVFERRY
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+@pytest.mark.processes
+def test_the_demo_restarts_warm_and_leaves_no_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    command = [KVFERRY, "demo", "tiers=disk", "prompt_tokens=70", "rounds=1", "output=json"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    restarted = json.loads(result.stdout)["runs"]["restarted"]
+    assert (restarted["cached_tokens"], restarted["agrees"]) == (64, True)
+    assert "[4/4] Restarting vLLM" in result.stderr
+    assert not list(tmp_path.glob("kvferry*"))
 
 
-def test_serve_restores_a_prefix_over_http(tmp_path):
-    def complete(first_token):
-        prompt = list(range(first_token, first_token + 100))
-        body = {"model": MODEL, "prompt": prompt, "max_tokens": 4, "temperature": 0, "logprobs": 0}
-        reply = json.loads(http(f"{url}/v1/completions", body))
-        details = reply["usage"]["prompt_tokens_details"] or {}
-        return reply["choices"][0]["logprobs"], details.get("cached_tokens", 0)
+@pytest.mark.processes
+def test_the_serving_benchmark_overflows_the_engines_cache(checkpoint, capfd):
+    load = ["conversations=3", "turns=2", "prompt_tokens=160", "turn_tokens=8", "unique_prompts=2"]
+    load += [f"model={checkpoint('llama')}", "vllm_flags=[--skip-tokenizer-init]", "host_size=8MiB"]
+    assert main(["bench", "suite=serving", "output=json", *(f"serving.{s}" for s in load)]) == 0
+    none, ours = json.loads(capfd.readouterr().out)["results"]
+    assert (none["hit_rate"], ours["hit_rate"]) == (0, 160 / 176)
+    assert ours["share_of_outputs_agreeing"] == 1
 
-    flags = ["--dtype=float32", "--max-model-len=112", "--num-gpu-blocks-override=8"]
-    flags.append("--enable-prompt-tokens-details")
-    log = tmp_path / "serve.log"
-    with server(log, [f"model={MODEL}", "host.size=90MiB", "policy=arc"], flags) as url:
-        (cold, _), _, (restored, cached) = complete(1000), complete(2000), complete(1000)
-        metrics = http(f"{url}/metrics")
-    assert (cached, restored["tokens"]) == (96, cold["tokens"])
-    assert restored["token_logprobs"] == pytest.approx(cold["token_logprobs"], abs=1e-4)
-    loaded = re.search(r"^vllm:kv_offload_load_bytes_total\S* (\S+)", metrics, re.MULTILINE)
-    assert float(loaded[1]) == 96 * 30 * 3 * 128 * 4
-    assert "90 MiB of host memory holds 2,048 tokens; policy arc" in log.read_text()
+
+def test_the_tiers_benchmark_runs_vllms_file_tier_beside_ours(tmp_path, capfd):
+    sizes = ["tiers.size=1MiB", "tiers.entry_size=64KiB", "tiers.repeats=1", "tiers.counts=[50]"]
+    program("valkey-server", "redis-server")
+    assert main(["bench", "suite=tiers", f"disk.path={tmp_path}", *sizes, "output=json"]) == 0
+    report = json.loads(capfd.readouterr().out)
+    methods = {row["method"] for row in report["results"] if row["bytes_per_second"] > 0}
+    assert methods == {"plain", "kvferry", "kvferry_direct_writes", "vllm", "raw_client"}
+    assert ([row["entries"] for row in report["scale"]], list(tmp_path.iterdir())) == ([50], [])
 
 
 @pytest.mark.parametrize(
@@ -41,6 +51,7 @@ def test_serve_restores_a_prefix_over_http(tmp_path):
         ("serve model=x -- --kv_offloading_size=4", "set host.size instead"),
         ("serve model=x", "set KVFERRY_CPU_PLATFORM=1"),
         ("serve model=x host.size=900TiB", "Lower host.size"),
+        ("serve model=x tiers=disk disk.path=/dev/null/x", "Cannot write to disk.path"),
         ("demo model=/no/such/model", "does not exist"),
     ],
 )

@@ -62,6 +62,7 @@ def test_environment_keeps_the_users_values_but_hides_gpus():
     assert environment["CUDA_VISIBLE_DEVICES"] == "-1"
 
 
+@pytest.mark.processes
 def test_one_variable_is_enough(checkpoint):
     """A fresh process, no engine settings, and the engine in a child process as under `serve`."""
     code = """

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,11 +18,13 @@ from tests.vllm_adapter.checkpoints import save_checkpoint
 from tests.vllm_adapter.engines import generate, random_prompt
 from tests.vllm_adapter.offloading import (
     bare_spec,
-    connector,
+    empty_memory,
     forget,
     manager,
     offloading_engine,
+    on_disk,
     same,
+    settle,
 )
 
 PROMPT = random_prompt(200)
@@ -47,34 +50,66 @@ def check_restore(llm):
     return pools
 
 
-def test_tensor_parallel_ranks_share_one_budget(checkpoint):
-    way_in = connector("host.size=1MiB", "policy=lru")
-    with offloading_engine(checkpoint("llama"), way_in, tensor_parallel_size=2) as llm:
+def check_one_rank_spoiling(llm):
+    for seed, (how, hit) in enumerate((("late", 192), ("fail", 0)), start=100):
+        llm.collective_rpc("spoil_copies", args=(1, how))
+        cold = generate(llm, prompt := random_prompt(200, seed))
+        empty_memory(llm)
+        llm.collective_rpc("spoil_copies", args=(1, None))
+        again = generate(llm, prompt)
+        assert (again.num_cached_tokens, same(again, cold)) == (hit, True)
+
+
+@contextmanager
+def beside_one_rank(model, folder, size, **parallel):
+    """Several ranks, which read what a single rank has stored, and store what it then reads."""
+
+    def check_hit(prompt, expected):
+        restored = generate(llm, prompt)
+        assert (restored.num_cached_tokens, same(restored, expected)) == (192, True)
+
+    theirs, ours = random_prompt(200, seed=98), random_prompt(200, seed=99)
+    way_in = on_disk(folder, f"host.size={size}", "policy=lru")
+    with offloading_engine(model, way_in) as llm:
+        expected = generate(llm, theirs)
+    with offloading_engine(model, way_in, **parallel) as llm:
+        check_hit(theirs, expected)
+        expected = generate(llm, ours)
+        settle(llm)
+        yield llm
+    with offloading_engine(model, way_in) as llm:
+        check_hit(ours, expected)
+
+
+@pytest.mark.processes
+def test_tensor_parallel_ranks_share_one_budget(checkpoint, tmp_path):
+    with beside_one_rank(checkpoint("llama"), tmp_path, "1MiB", tensor_parallel_size=2) as llm:
         pools = check_restore(llm)
+        check_one_rank_spoiling(llm)
     assert [pool["size"] for pool in pools] == [MIB // 2] * 2
     assert pools[0]["inode"] != pools[1]["inode"]
 
 
+@pytest.mark.processes
 def test_pipeline_stages_of_unequal_size(tmp_path):
     """One stage has two layers, and the other has one, and none of the full-attention group."""
     layer_types = ["sliding_attention", "full_attention", "sliding_attention"]
     model = save_checkpoint("gemma3", tmp_path, num_hidden_layers=3, layer_types=layer_types)
-    with offloading_engine(
-        model, connector("host.size=1MiB", "policy=lru"), pipeline_parallel_size=2
-    ) as llm:
+    with beside_one_rank(model, tmp_path / "cache", "1MiB", pipeline_parallel_size=2) as llm:
         pools = check_restore(llm)
     assert sorted(sum(pool["block_bytes"]) for pool in pools) == [8192, 16384]
     assert 0.9 * MIB < sum(pool["size"] for pool in pools) <= MIB
 
 
-def test_mla_pages_are_kept_once_and_a_kill_leaves_nothing(checkpoint):
+@pytest.mark.processes
+def test_mla_pages_are_kept_once_and_a_kill_leaves_nothing(checkpoint, tmp_path):
     shared_memory = set(Path("/dev/shm").iterdir())
-    way_in = connector("host.size=4608KiB", "policy=lru")
-    with offloading_engine(checkpoint("deepseek_v3"), way_in, tensor_parallel_size=2) as llm:
+    model = checkpoint("deepseek_v3")
+    with beside_one_rank(model, tmp_path, "4608KiB", tensor_parallel_size=2) as llm:
         first, second = check_restore(llm)
         assert manager(llm).backend.shape.num_rows == 4608 * 1024 // (2 * 16 * 576 * 4)
         assert (first["inode"], first["size"]) == (second["inode"], 4608 * 1024)
-        assert holders(first["inode"], (first["pid"], second["pid"], os.getpid())) == 2
+        assert holders(first["inode"], (first["pid"], second["pid"])) == 2
         for pool in (first, second):
             os.kill(pool["pid"], signal.SIGKILL)
         deadline = time.monotonic() + 30

@@ -1,7 +1,11 @@
+import re
+from pathlib import Path
+
 import pytest
+import vllm
 
 from kvferry import KVFerryError
-from kvferry_vllm.settings import read_settings
+from kvferry_vllm.settings import read_keys, read_settings
 
 BUDGET = {"kvferry": ["host.size=1GiB"]}
 
@@ -20,6 +24,29 @@ def test_vllms_keys_and_overrides_mean_the_same(extra, size, policy):
     assert (settings.host.bytes, settings.policy.name) == (size, policy)
 
 
+def test_values_read_as_they_are_meant():
+    extra = {"offload_prompt_only": "False", "sync_load_budget_bytes": "6.4e10", "block_size": "64"}
+    assert list(read_keys(extra).values()) == [False, 64 * 10**9, 64]
+    transfer = read_settings(
+        {"async_init": "false", "async_init_pin_pace": "0.5", **BUDGET}
+    ).transfer
+    assert (transfer.pin_in_background, transfer.pin_pause) == (False, 0.5)
+
+
+def test_every_key_that_vllms_offloaders_read_is_known_here_and_in_the_docs():
+    source = Path(vllm.__file__).parent
+    files = [
+        *source.glob("v1/kv_offload/**/*.py"),
+        *source.glob("distributed/kv_transfer/kv_connector/v1/offloading/**/*.py"),
+    ]
+    read = re.compile(r'extra_config(?:\.get\(\s*|\[)"(\w+)"')
+    keys = {key for file in files for key in read.findall(file.read_text())}
+    assert len(keys) > 12
+    table = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    for key in keys:
+        assert (read_keys({key: None}), f"`{key}`" in table) == ({}, True), key
+
+
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
@@ -30,6 +57,16 @@ def test_vllms_keys_and_overrides_mean_the_same(extra, size, policy):
         ({"kvferry": "host.size=1GiB"}, "must be a list"),
         ({"kvferry": ["host.sise=1GiB"]}, "Did you mean host.size"),
         ({"cpu_bytes_to_use": 5, **BUDGET}, "conflicts with kvferry's host.size"),
+        ({"async_init": "perhaps", **BUDGET}, "must be true or false"),
+        ({"blocks_per_chunk": 1.5, **BUDGET}, "whole number"),
+        ({"access_mode": "readonly", **BUDGET}, "Unknown access_mode"),
+        ({"secondary_tier": []}, "Did you mean secondary_tiers"),
+        ({"kvferry": ["host.size=1GiB", "disk.path=x"]}, "Set tiers=disk"),
+        ({"kvferry": ["host.size=1GiB", "tiers=valkey"]}, "Set valkey.url"),
+        (
+            {"async_init": "false", "kvferry": ["host.size=1G", "transfer.pin_in_background=true"]},
+            "async_init=false conflicts",
+        ),
         ({"eviction_policy": "fifo", **BUDGET}, "Unknown policy fifo"),
     ],
 )

@@ -19,9 +19,9 @@ from tests.vllm_adapter.offloading import (
     bare_spec,
     bridge,
     connector,
+    empty_memory,
     faulty,
     forget,
-    manager,
     metric,
     offloading_engine,
     on_disk,
@@ -38,13 +38,6 @@ COUNTING = {"disable_log_stats": False}
 def cold(checkpoint):
     with engine(checkpoint("llama")) as llm:
         return generate(llm, PROMPT)
-
-
-def empty_memory(llm):
-    """Leave only what storage has, without the new namespace that a reset would draw."""
-    forget(llm)
-    manager(llm).reset()
-    llm.collective_rpc("zero_host_pool")
 
 
 @pytest.mark.parametrize(
@@ -224,5 +217,5 @@ def test_what_storage_cannot_work_with_is_refused_at_start(checkpoint, tmp_path,
 
 def test_ranks_on_another_machine_are_refused_storage(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr("kvferry_vllm.connector_worker.this_machine", lambda: "elsewhere")
-    with pytest.raises(KVFerryError, match="other nodes .* Set tiers=host"):
+    with pytest.raises(KVFerryError, match=r"other nodes .* Set tiers=host"):
         offloading_engine(checkpoint("llama"), on_disk(tmp_path)).__enter__()

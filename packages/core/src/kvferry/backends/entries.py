@@ -16,8 +16,9 @@ _FIELDS = struct.Struct(f"<16sQ{MOST_KEY_BYTES + 1}p{_LABEL_BYTES + 1}p")
 _NAME = re.compile(rf"([0-9a-f]{{32}})-((?:[0-9a-f]{{2}}){{1,{MOST_KEY_BYTES}}})")
 
 PREAMBLE_BYTES = 16
-_CHECKSUM_AT = PREAMBLE_BYTES + _FIELDS.size
-HEADER_BYTES = _CHECKSUM_AT + 16
+# A whole block, so that direct I/O can move the payload.
+HEADER_BYTES = 4096
+_CHECKSUM_AT = HEADER_BYTES - 16
 
 Bytes = bytes | bytearray | memoryview
 
@@ -63,7 +64,7 @@ def make_header(address: Address, payload: Bytes, label: str) -> bytes:
     if len(address.key) > MOST_KEY_BYTES:
         raise ValueError(f"A key of {len(address.key)} bytes is too long to store.")
     fields = (address.namespace, len(payload), address.key, label.encode()[-_LABEL_BYTES:])
-    start = _PREAMBLE + _FIELDS.pack(*fields)
+    start = (_PREAMBLE + _FIELDS.pack(*fields)).ljust(_CHECKSUM_AT, b"\0")
     return start + _checksum(start, payload)
 
 

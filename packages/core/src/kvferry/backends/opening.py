@@ -10,7 +10,8 @@ def open_storages(settings: StorageTierSettings) -> list[Storage]:
     """It does no I/O. `Storage.check` does."""
     storages: list[Storage] = []
     if "disk" in settings.tiers.storages:
-        storages.append(DiskStorage(settings.disk.required_path, settings.disk.bytes))
+        disk = settings.disk
+        storages.append(DiskStorage(disk.required_path, disk.bytes, disk.direct_writes))
     if "valkey" in settings.tiers.storages:
         try:
             from kvferry.backends.valkey import ValkeyStorage

@@ -41,7 +41,7 @@ class ValkeyStorage(Storage):
         self._options = _connection_options(self.place, timeout)
         self._options["password"] = find_password(url)
         self._client: Any = None
-        self._connecting = threading.Lock()
+        self._connecting, self._local = threading.Lock(), threading.local()
 
     def check(self, writable: bool) -> None:
         try:
@@ -62,10 +62,8 @@ class ValkeyStorage(Storage):
     def write(self, entries: Sequence[Entry], label: str) -> Written:
         starts = self._run(("GETRANGE", _key(e.address), 0, PREAMBLE_BYTES - 1) for e in entries)
         entries = [e for e, start in zip(entries, starts, strict=True) if not is_newer(start)]
-        self._run(
-            ("SET", _key(address), make_header(address, payload, label) + payload)
-            for address, payload, _ in entries
-        )
+        values = zip(entries, self._joined(entries, label), strict=True)
+        self._run(("SET", _key(entry.address), value) for entry, value in values)
         return Written([entry.address for entry in entries], [])
 
     def delete(self, addresses: Sequence[Address]) -> None:
@@ -91,6 +89,18 @@ class ValkeyStorage(Storage):
     def close(self) -> None:
         if self._client is not None:
             self._client.close()
+
+    def _joined(self, entries: Sequence[Entry], label: str) -> Iterator[memoryview]:
+        """In this thread's own buffer: new memory for each would cost more than the copy."""
+        total = sum(HEADER_BYTES + len(entry.payload) for entry in entries)
+        if len(getattr(self._local, "buffer", ())) < total:
+            self._local.buffer = np.empty(total, np.uint8)
+        rest = self._local.buffer
+        for address, payload, _ in entries:
+            value, rest = np.split(rest, [HEADER_BYTES + len(payload)])
+            np.copyto(value[HEADER_BYTES:], np.frombuffer(payload, np.uint8))
+            value.data[:HEADER_BYTES] = make_header(address, payload, label)
+            yield value.data
 
     def _run(self, commands: Iterable[tuple[Any, ...]]) -> list[Any]:
         """In one round trip to each node. A value of another type reads as empty, so as damaged."""

@@ -72,6 +72,7 @@ class Rates:
             start = time.perf_counter()
             os.sync()
             yield "write and flush", written + time.perf_counter() - start
+            _fill_page_cache(folder)
         yield "read", self._read(method)
         if folder:
             _drop_from_page_cache(folder)
@@ -92,6 +93,14 @@ class Rates:
         start = time.perf_counter()
         list(self._threads.map(lambda batch: work(batch, memory, self._size), self._batches))
         return time.perf_counter() - start
+
+
+def _fill_page_cache(folder: Path) -> None:
+    buffer = bytearray(1 << 20)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
 def _drop_from_page_cache(folder: Path) -> None:

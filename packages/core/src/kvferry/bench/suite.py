@@ -1,11 +1,12 @@
 """The storage tiers beside plain files, vLLM's file tier and Valkey's raw client."""
 
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,7 +19,7 @@ from kvferry.cli.machine import describe_cpu, free_port
 from kvferry.cli.report import Progress, Report, table
 from kvferry.config.bench import BenchSettings
 from kvferry.config.sizes import format_size
-from kvferry.errors import SettingError, StorageError
+from kvferry.errors import SettingError
 
 _SERVER_TIMEOUT = 30.0
 
@@ -33,8 +34,10 @@ def run(settings: BenchSettings) -> Report:
             over_network = rates.measure("valkey", remote, None, progress.step) if remote else []
         methods: dict[str, Method] = {
             "plain": PlainFiles(folder / "plain"),
-            "kvferry": OurTier(DiskStorage(str(folder / "kvferry"), 2 * sizes.bytes + (1 << 20))),
         }
+        for name, direct in (("kvferry", False), ("kvferry_direct_writes", True)):
+            disk = DiskStorage(str(folder / name), 4 * sizes.bytes + (1 << 20), direct)
+            methods[name] = OurTier(disk)
         for peer in entry_points(group="kvferry.disk_peers") if find_spec("vllm") else ():
             methods[peer.name] = peer.load()(folder / peer.name)
         if "vllm" not in methods:
@@ -75,32 +78,29 @@ def _valkey_methods(url: str | None, folder: Path) -> Iterator[dict[str, Method]
         return
     from kvferry.backends.valkey import ValkeyStorage
 
-    with _own_server(None if url else program, folder) as own_url:
-        with closing(storage := ValkeyStorage(url or own_url, _SERVER_TIMEOUT)):
-            deadline = time.monotonic() + (0 if url else _SERVER_TIMEOUT)
-            while True:
-                try:
-                    storage.check(writable=True)
-                    break
-                except StorageError:
-                    if time.monotonic() >= deadline:
-                        raise
-                    time.sleep(0.05)
-            yield {"raw_client": RawClient(storage.connect()), "kvferry": OurTier(storage)}
+    with ExitStack() as stack:
+        url = url or stack.enter_context(_own_server(str(program), folder))
+        storage = stack.enter_context(closing(ValkeyStorage(url, _SERVER_TIMEOUT)))
+        storage.check(writable=True)
+        yield {"raw_client": RawClient(storage.connect()), "kvferry": OurTier(storage)}
 
 
 @contextmanager
-def _own_server(program: str | None, folder: Path) -> Iterator[str]:
-    if program is None:
-        yield ""
-        return
+def _own_server(program: str, folder: Path) -> Iterator[str]:
     port = free_port()
     command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as server:
         try:
+            while server.poll() is None and not _is_listening(port):
+                time.sleep(0.05)
             yield f"valkey://127.0.0.1:{port}"
         finally:
             server.kill()
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _rates_table(results: list[Row]) -> str:

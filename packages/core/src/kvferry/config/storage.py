@@ -33,6 +33,7 @@ class TiersSettings:
 class DiskSettings:
     path: str | None = None
     size: str = "64GiB"
+    direct_writes: bool = False
 
     @property
     def required_path(self) -> str:

@@ -26,7 +26,7 @@ _LEAST_BACKLOG = 4096
 _PERIOD_SECONDS = 60.0
 _PERIODS_PER_BUDGET = 8
 _MOST_KEYS_PER_PERIOD = 200_000
-_OVERHEAD_BYTES = 4096
+_OVERHEAD_BYTES = 8192  # An entry's header, and the rest of its last block.
 
 
 @dataclass

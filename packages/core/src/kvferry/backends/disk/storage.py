@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from kvferry.backends.disk.budget import Budget
+from kvferry.backends.disk.files import read_entry, write_entry
 from kvferry.backends.disk.folder import NUM_SHARDS, SAFE_OPEN, Folder
 from kvferry.backends.disk.ledger import Ledger, footprint, locked_ledger
 from kvferry.backends.entries import (
@@ -24,15 +25,23 @@ from kvferry.backends.storage import Entry, Storage, Usage, Written
 from kvferry.errors import SettingError
 
 # These say that one file is bad. Any other error, such as too many open files, is the tier's.
-_BAD_FILE = {errno.EIO, errno.ELOOP, errno.EISDIR, errno.ENXIO, errno.EBADMSG, errno.EUCLEAN}
+_BAD_FILE = {
+    errno.EIO,
+    errno.ELOOP,
+    errno.EISDIR,
+    errno.ENXIO,
+    errno.ESPIPE,
+    errno.EBADMSG,
+    errno.EUCLEAN,
+}
 _MOST_OPEN_PARTS = 16
 
 
 class DiskStorage(Storage):
     name = "disk"
 
-    def __init__(self, path: str, size: int) -> None:
-        self.place = path
+    def __init__(self, path: str, size: int, direct_writes: bool = False) -> None:
+        self.place, self._direct_writes = path, direct_writes
         self._folder = Folder(Path(path).expanduser().absolute())
         self._budget = Budget(self._folder, size)
 
@@ -121,12 +130,10 @@ class DiskStorage(Storage):
         return True
 
     def _read(self, address: Address, buffer: memoryview) -> Outcome:
-        header = bytearray(HEADER_BYTES)
         try:
             descriptor = os.open(self._folder.path_of(address), os.O_RDONLY | SAFE_OPEN)
             try:
-                # The spare byte shows a file that is too long.
-                size = os.readv(descriptor, [header, buffer, bytearray(1)])
+                header, size = read_entry(descriptor, buffer)
             finally:
                 os.close(descriptor)
         except FileNotFoundError:
@@ -151,8 +158,7 @@ class DiskStorage(Storage):
                     self._create_parts(entries, ledger, parts, descriptors)
                 for entry, descriptor, _ in parts:
                     header = make_header(entry.address, entry.payload, label)
-                    if os.writev(descriptor, [header, entry.payload]) != _size(entry):
-                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                    write_entry(descriptor, header, entry.payload, self._direct_writes)
                     os.utime(descriptor, ns=(entry.used_at, entry.used_at))
                 with locked_ledger(self._folder) as ledger:
                     while parts:

@@ -1,0 +1,92 @@
+"""One real `kvferry serve` with all three tiers, scraped by a real Prometheus."""
+
+import json
+import math
+import re
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+
+from tests.faulty import entry_files
+from tests.servers import free_ports, listening, program, valkey_server, wait_until
+from tests.vllm_adapter.server import http, server
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PASSWORD = "sesame-1234"
+BLOCK_BYTES = 16 * 30 * 3 * 128 * 4
+DASHBOARD = json.loads((Path(__file__).parents[2] / "docs/grafana-dashboard.json").read_text())
+
+pytestmark = pytest.mark.processes
+
+
+def complete(url, first_token):
+    prompt = list(range(first_token, first_token + 100))
+    body = {"model": MODEL, "prompt": prompt, "max_tokens": 4, "temperature": 0, "logprobs": 0}
+    reply = json.loads(http(f"{url}/v1/completions", body))
+    details = reply["usage"]["prompt_tokens_details"] or {}
+    return reply["choices"][0]["logprobs"], details.get("cached_tokens", 0)
+
+
+def prometheus(folder, target, port):
+    scrape = {"job_name": "vllm", "static_configs": [{"targets": [target.removeprefix("http://")]}]}
+    config = {"global": {"scrape_interval": "250ms"}, "scrape_configs": [scrape]}
+    (folder / "prometheus.yml").write_text(json.dumps(config))
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    return listening(
+        [program("prometheus"), *flags, f"--web.listen-address=127.0.0.1:{port}"], port, folder
+    )
+
+
+def query(port, expression):
+    """Its finite values."""
+    expression = expression.replace("$model", ".*").replace("$__rate_interval", "5m")
+    try:
+        reply = http(f"http://127.0.0.1:{port}/api/v1/query?{urlencode({'query': expression})}")
+    except OSError as error:
+        assert getattr(error, "code", 503) == 503, f"{expression}: {error.read()}"
+        return []
+    values = [float(series["value"][1]) for series in json.loads(reply)["data"]["result"]]
+    return list(filter(math.isfinite, values))
+
+
+def test_a_server_restores_reports_and_finishes_its_writes(tmp_path):
+    program("prometheus")
+    flags = ["--dtype=float32", "--max-model-len=112", "--num-gpu-blocks-override=8"]
+    flags.append("--enable-prompt-tokens-details")
+    log, (port,) = tmp_path / "serve.log", free_ports(1)
+    with valkey_server(tmp_path, "--requirepass", PASSWORD) as valkey:
+        settings = [f"model={MODEL}", f"host.size={16 * BLOCK_BYTES}", "policy=arc"]
+        settings += ["tiers=disk_valkey", f"disk.path={tmp_path}", "storage.read_deadline=20"]
+        settings.append(f"valkey.url={valkey.url.replace('://', f'://:{PASSWORD}@')}")
+        client = valkey.client(password=PASSWORD)
+        with server(log, settings, flags) as (url, process), prometheus(tmp_path, url, port):
+            cold, _ = complete(url, 1000)
+            wait_until(lambda: query(port, "vllm:kvferry_hit_tokens_total"), "the first scrape")
+            for first_token in (2000, 3000, 4000):
+                complete(url, first_token)
+            for first_token in (1000, 4000):
+                restored, cached = complete(url, first_token)
+                if first_token == 1000:
+                    assert (cached, restored["tokens"]) == (96, cold["tokens"])
+                    assert restored["token_logprobs"] == pytest.approx(
+                        cold["token_logprobs"], abs=1e-4
+                    )
+            wait_until(lambda: query(port, "sum(vllm:kvferry_hit_tokens_total)") == [192])
+            assert query(port, "vllm:kv_offload_load_bytes_total") == [12 * BLOCK_BYTES]
+            assert query(port, 'vllm:kvferry_miss_tokens_total{cause="never_seen"}') == [4 * 96]
+            for panel in DASHBOARD["panels"]:
+                for target in panel["targets"]:
+                    wait_until(lambda t=target: query(port, t["expr"]), target["expr"], 5)
+            (_, models) = DASHBOARD["templating"]["list"]
+            series, label = re.fullmatch(r"label_values\((.+), (.+)\)", models["query"]).groups()
+            assert query(port, f'{series}{{{label}="{MODEL}"}}')
+            seen = http(f"{url}/metrics") + Path(f"/proc/{process.pid}/cmdline").read_text()
+
+            # The server is told to stop while Valkey holds up the last request's writes.
+            client.execute_command("CLIENT", "PAUSE", 5000, "WRITE")
+            complete(url, 5000)
+            assert client.dbsize() == 4 * 6
+        assert client.dbsize() == len(entry_files(tmp_path)) == 5 * 6
+    assert PASSWORD not in seen + log.read_text()
+    assert f"holds 256 tokens, then 64 GiB in {tmp_path}, then {valkey.url};" in log.read_text()
