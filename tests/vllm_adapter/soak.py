@@ -31,12 +31,15 @@ class Soak:
         self.conversations = [[] for _ in range(48)]
         self.prompts, self.sent, self.seen = {}, 0, Counter()
 
-    def run(self, requests):
+    def run(self, requests, resets):
         until = self.sent + requests
+        resets_at = sorted(self.rng.sample(range(self.sent, until), resets))
         while self.sent < until or self.prompts:
             while self.sent < until and len(self.prompts) < IN_FLIGHT:
                 self._send()
                 self._misbehave()
+            if resets_at and self.sent > resets_at[0] and self._reset():
+                del resets_at[0]
             for output in self.llm.llm_engine.step():
                 if output.finished:
                     self._check(output)
@@ -82,7 +85,6 @@ class Soak:
             self._damage: 20,
             self._mend: 30,
             self._fail: 4,
-            self._reset: 2,
         }
         if self.rng.random() < sum(mishaps.values()) / 1000:
             (mishap,) = self.rng.choices(list(mishaps), list(mishaps.values()))
@@ -121,6 +123,8 @@ class Soak:
             if self.llm.reset_prefix_cache(self.rng.random() < 0.7, reset_connector=True):
                 self.llm.collective_rpc("update_weights")
                 self.seen["updates"] += 1
+                return True
+        return False
 
 
 def resources():

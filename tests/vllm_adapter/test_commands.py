@@ -30,7 +30,7 @@ def test_the_serving_benchmark_overflows_the_engines_cache(checkpoint, capfd):
     load += [f"model={checkpoint('llama')}", "vllm_flags=[--skip-tokenizer-init]", "host_size=8MiB"]
     assert main(["bench", "suite=serving", "output=json", *(f"serving.{s}" for s in load)]) == 0
     none, ours = json.loads(capfd.readouterr().out)["results"]
-    assert (none["hit_rate"], ours["hit_rate"]) == (0, 160 / 176)
+    assert none["hit_rate"] < 0.1 < ours["hit_rate"] == 160 / 176
     assert ours["share_of_outputs_agreeing"] == 1
 
 

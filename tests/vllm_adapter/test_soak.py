@@ -23,13 +23,17 @@ def test_soak(checkpoint, tmp_path, request, capsys, family):
             checkpoint(family), way_in, worker_cls=WORKER, disable_log_stats=False, **soak.ENGINE
         ) as llm:
             run, memory = soak.Soak(llm, folder, seed=1), []
-            for _ in range(PARTS):
-                run.run(count // PARTS)
+            for part in range(PARTS):
+                # A reset empties every table, so the half in which memory must be flat has none.
+                run.run(count // PARTS, resets=(1 + count // 10_000) * (part < PARTS // 2 - 1))
                 run.check_nothing_is_left()
                 memory.append(soak.memory())
                 if count >= REQUESTS_UNTIL_STEADY:
                     with capsys.disabled():
-                        print(f"\n{run.sent:,} requests; blocks and bytes: {memory[-1]}", end="")
+                        print(
+                            f"\n{family}: {run.sent:,} requests; blocks and bytes: {memory[-1]}",
+                            end="",
+                        )
             seen = {
                 **run.seen,
                 "preempted": metric("vllm:num_preemptions_total"),
@@ -40,7 +44,9 @@ def test_soak(checkpoint, tmp_path, request, capsys, family):
                     for t in ("host", "disk", "valkey")
                 },
             }
-    print(seen)
+    if count >= REQUESTS_UNTIL_STEADY:
+        with capsys.disabled():
+            print(f"\n{family}: {seen}")
     assert all(seen.values()) and seen.keys() >= {"cancel", "damage", "fail", "updates"}, seen
     assert soak.resources() == []
     if count >= 2 * REQUESTS_UNTIL_STEADY:

@@ -72,5 +72,5 @@ class TokenCounter:
             self._tally.count(series.MISS_TOKENS, (troubled - start) * size, cause)
             start = troubled
         if start < end:
-            for cause, count in self._losses.explain(chain[start:end]):
+            for cause, count in self._losses.explain(chain[start:end]).items():
                 self._tally.count(series.MISS_TOKENS, count * size, cause)

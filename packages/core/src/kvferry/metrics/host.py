@@ -1,9 +1,8 @@
 """The host tier's statistics."""
 
 import time
+from array import array
 from collections.abc import Callable, Sequence
-
-import numpy as np
 
 from kvferry.managers.manager import OffloadingManager
 from kvferry.managers.observer import Observer
@@ -22,7 +21,7 @@ class HostMetrics(Observer):
         self._manager, self._tally, self._clock = manager, tally, clock
         shape = manager.backend.shape
         num_ids = shape.num_rows * shape.ids_per_row
-        self._stored_at, self._loaded_at = np.zeros(num_ids), np.zeros(num_ids)
+        self._stored_at, self._loaded_at = (array("d", [_NEVER]) * num_ids for _ in range(2))
         self.losses = Losses(num_ids)
         manager.observer = self
         tally.gauge(series.CAPACITY, shape.total_bytes, "host")
@@ -39,26 +38,29 @@ class HostMetrics(Observer):
         gauge(series.BEING_READ, read)
         gauge(series.PINNED, filling + read)
 
+    # On the few dozen slots of a usual call, plain loops take less time than numpy's.
+
     def stored(self, slots: Sequence[int]) -> None:
-        ids = np.array(slots, np.intp)
-        self._stored_at[ids], self._loaded_at[ids] = self._clock(), _NEVER
+        stored_at, loaded_at, now = self._stored_at, self._loaded_at, self._clock()
+        for slot in slots:
+            stored_at[slot], loaded_at[slot] = now, _NEVER
         self._tally.observe(series.STORE_CHUNKS, (len(slots),))
 
     def loaded(self, slots: Sequence[int]) -> None:
-        ids, now = np.array(slots, np.intp), self._clock()
-        if len(first := ids[self._loaded_at[ids] == _NEVER]):
-            self._tally.observe(series.CHUNK_FIRST_USE, (now - self._stored_at[first]).tolist())
-        self._loaded_at[ids] = now
+        stored_at, loaded_at, now = self._stored_at, self._loaded_at, self._clock()
+        if waits := [now - stored_at[slot] for slot in slots if loaded_at[slot] == _NEVER]:
+            self._tally.observe(series.CHUNK_FIRST_USE, waits)
+        for slot in slots:
+            loaded_at[slot] = now
 
     def evicted(self, keys: Sequence[Key], slots: Sequence[int]) -> None:
-        tally, ids, now = self._tally, np.array(slots, np.intp), self._clock()
-        loaded_at = self._loaded_at[ids]
-        if len(loaded_at := loaded_at[loaded_at != _NEVER]):
-            tally.observe(series.CHUNK_IDLE, (now - loaded_at).tolist())
-            tally.count(series.CHUNK_EVICTIONS, len(loaded_at), "true")
-        tally.observe(series.CHUNK_LIFETIME, (now - self._stored_at[ids]).tolist())
-        tally.count(series.CHUNK_EVICTIONS, len(ids) - len(loaded_at), "false")
-        tally.count(series.EVICTIONS, len(ids), "host")
+        tally, stored_at, now = self._tally, self._stored_at, self._clock()
+        if idle := [now - at for at in map(self._loaded_at.__getitem__, slots) if at != _NEVER]:
+            tally.observe(series.CHUNK_IDLE, idle)
+            tally.count(series.CHUNK_EVICTIONS, len(idle), "true")
+        tally.observe(series.CHUNK_LIFETIME, [now - stored_at[slot] for slot in slots])
+        tally.count(series.CHUNK_EVICTIONS, len(slots) - len(idle), "false")
+        tally.count(series.EVICTIONS, len(slots), "host")
         self.losses.record(keys, series.EVICTED)
 
     def refused(self, keys: Sequence[Key]) -> None:

@@ -1,6 +1,6 @@
 """Every series that kvferry reports, and the tally of what has happened since the last report."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -91,7 +91,7 @@ class Tally:
     """Use it from one thread."""
 
     def __init__(self) -> None:
-        self.counts: Counter[tuple[Series, Labels]] = Counter()
+        self.counts: defaultdict[tuple[Series, Labels], int] = defaultdict(int)
         self.observations: dict[tuple[Series, Labels], list[float]] = {}
         self.changed_gauges: dict[tuple[Series, Labels], float] = {}
         self.gauges: dict[tuple[Series, Labels], float] = {}
@@ -107,4 +107,4 @@ class Tally:
             self.gauges[series, labels] = self.changed_gauges[series, labels] = value
 
     def mark_reported(self) -> None:
-        self.counts, self.observations, self.changed_gauges = Counter(), {}, {}
+        self.counts, self.observations, self.changed_gauges = defaultdict(int), {}, {}
