@@ -7,6 +7,7 @@ import nox
 THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 PYTHONS = sorted({"3.11", "3.12", "3.13", THIS_PYTHON})
 PACKAGES = ("packages/core", "packages/kernels", "packages/vllm_adapter")
+VLLMS = ["0.34", "0.35"]
 
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
@@ -20,6 +21,12 @@ def install(session: nox.Session, group: str, packages: int, *requirements: str)
     tools = nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), group)
     editable = [f"--editable={package}" for package in PACKAGES[:packages]]
     session.install(*tools, *editable, *requirements)
+
+
+def test_in_parallel(session: nox.Session, *arguments: str) -> None:
+    # More threads than cores would spend their time waiting for each other.
+    flags = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
+    session.run("pytest", *flags, *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session
@@ -43,7 +50,7 @@ def types(session: nox.Session) -> None:
 def core(session: nox.Session) -> None:
     """Core, with no torch installed."""
     install(session, "test", 1)
-    session.run("pytest", "tests/core", *session.posargs)
+    test_in_parallel(session, "tests/core")
 
 
 @nox.session
@@ -56,15 +63,31 @@ def kernels(session: nox.Session, triton: str) -> None:
         session.install("--no-deps", "--upgrade", "triton")
     else:
         install(session, "test", 2, "torch==2.11.*", "triton==3.6.*")
-    session.run("pytest", "tests/kernels", *session.posargs)
+    test_in_parallel(session, "tests/kernels")
 
 
 @nox.session
-@nox.parametrize("version", ["0.34", "0.35"], ids=["0.34", "0.35"])
+@nox.parametrize("version", VLLMS, ids=VLLMS)
 def vllm(session: nox.Session, version: str) -> None:
-    """Real engines on the CPU platform."""
+    """Real engines on the CPU platform. An older vLLM skips the slowest, unless given `-m ''`."""
     install(session, "test", 3, f"vllm=={version}.*")
-    session.run("pytest", "tests/vllm_adapter", *session.posargs)
+    quick = [] if version == VLLMS[-1] else ["-m", "not processes"]
+    test_in_parallel(session, "tests/vllm_adapter", *quick)
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """100,000 requests with faults, for a dense and a hybrid model."""
+    install(session, "test", 3)
+    test = "tests/vllm_adapter/test_soak.py"
+    session.run("pytest", test, "--soak-requests=100000", *session.posargs)
+
+
+@nox.session
+def guards(session: nox.Session) -> None:
+    """Take out the guard against each known fault, and see its test fail."""
+    install(session, "test", 3)
+    session.run("python", "tests/guards.py", *session.posargs)
 
 
 @nox.session

@@ -39,4 +39,5 @@ jobs:
       - name: Make room for vLLM's 9 GB
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: pip install 'nox[uv]'
-      - run: nox --session '${{ matrix.session }}'
+      - run: .ci/install-servers "$RUNNER_TEMP/servers" && echo "$RUNNER_TEMP/servers/bin" >> "$GITHUB_PATH"
+      - run: nox --session '${{ matrix.session }}' -- -m ''

@@ -27,7 +27,7 @@ class SlowToPin(SimulatedDevice):
 
     def pin(self, address, size):
         if len(self.pinned) == 2:
-            self.may_go_on.wait()
+            assert self.may_go_on.wait(20)
             if self.error:
                 raise self.error
         return super().pin(address, size)

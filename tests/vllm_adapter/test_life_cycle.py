@@ -10,12 +10,21 @@ import pytest
 from kvferry_kernels.devices.simulated import SimulatedDevice
 from kvferry_kernels.transfers import startup
 from tests.faulty import entry_files
-from tests.vllm_adapter.engines import generate, generate_batch, random_prompt, sampling_params
+from tests.vllm_adapter.engines import (
+    engine,
+    generate,
+    generate_batch,
+    random_prompt,
+    sampling_params,
+)
 from tests.vllm_adapter.offloading import (
     bridge,
+    connector,
+    engine_core,
     faulty,
     forget,
     manager,
+    metric,
     offloading_engine,
     on_disk,
     same,
@@ -87,6 +96,33 @@ def test_a_reset_with_a_store_in_flight_leaves_nothing_to_serve(checkpoint, tmp_
         forget(llm)
         manager(llm).reset()
         assert generate(llm, B).num_cached_tokens == 192
+
+
+def test_a_request_preempted_with_its_store_in_flight_gives_the_same_output(
+    checkpoint, monkeypatch
+):
+    prompts = [random_prompt(70, seed) for seed in range(6)]
+    with engine(checkpoint("llama")) as llm:
+        expected = generate_batch(llm, prompts, 40)
+    device = SimulatedDevice()
+    # Copies then happen only when they are waited for, or when a request needs them to go on.
+    device.frozen = True
+    monkeypatch.setattr(startup, "open_device", lambda _: device)
+    small = {"num_gpu_blocks_override": 16, "max_model_len": 240, "disable_log_stats": False}
+    with offloading_engine(
+        checkpoint("llama"), connector(offload_prompt_only=False), **small
+    ) as llm:
+        schedule = (scheduler := engine_core(llm).scheduler).schedule
+
+        def schedule_and_thaw(*arguments, **keywords):
+            step = schedule(*arguments, **keywords)
+            device.frozen = bool(step.total_num_scheduled_tokens)
+            return step
+
+        scheduler.schedule = schedule_and_thaw
+        for _ in range(2):
+            assert all(map(same, generate_batch(llm, prompts, 40), expected))
+        assert metric("vllm:num_preemptions_total") > 0
 
 
 def serve_until_killed(model, folder, report):

@@ -1,0 +1,315 @@
+"""Faults that other offloaders have had: the line that guards against each, and its test.
+
+`nox -s guards` takes each guard out of a copy of the source, and requires its test to fail.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+
+
+class Guard(NamedTuple):
+    fault: str
+    file: str
+    code: str
+    without: str
+    test: str
+
+    @property
+    def source(self):
+        (path,) = ROOT.glob(f"packages/*/src/{self.file}")
+        return path
+
+
+_LANE, _PINNING = "kvferry_kernels/transfers/lane.py", "kvferry_kernels/pinning.py"
+_READING, _WRITING = "kvferry/storage/reading.py", "kvferry/storage/writing.py"
+_MANAGER, _POOL = "kvferry/managers/manager.py", "kvferry/specs/pool.py"
+_IDENTITY = "kvferry_vllm/storage/identity.py"
+_ORDERING, _TIERS = "kernels/test_ordering.py::", "core/test_tiers.py::"
+_LIFE, _SAME = "vllm_adapter/test_life_cycle.py::", "vllm_adapter/test_identity.py::"
+
+GUARDS = [
+    Guard(
+        "A block is stored while the device still writes it",
+        _LANE,
+        "leader.wait_for(job.computed)",
+        "pass",
+        _ORDERING + "test_race[a_store_sees_what_the_model_wrote_last-staged]",
+    ),
+    Guard(
+        "A load lands in a block that the device still reads",
+        _LANE,
+        "leader.wait_for(job.computed)",
+        "pass",
+        _ORDERING + "test_race[a_load_does_not_land_under_a_reader-staged]",
+    ),
+    Guard(
+        "A transfer fails part way",
+        _LANE,
+        "job.error = error",
+        "pass",
+        _ORDERING + "test_a_job_that_fails_part_way_is_reported_only_after_its_queued_work",
+    ),
+    Guard(
+        "A request is cancelled while it loads",
+        _MANAGER,
+        "(remaining := readers.pop(slot) - 1)",
+        "(remaining := readers.pop(slot))",
+        "vllm_adapter/test_restore.py::test_cancelled_requests_leave_nothing_pinned",
+    ),
+    Guard(
+        "A request is preempted while its store is in flight",
+        "kvferry_vllm/connector_worker.py",
+        "self.worker.wait(urgent)",
+        "pass",
+        _LIFE + "test_a_request_preempted_with_its_store_in_flight_gives_the_same_output",
+    ),
+    Guard(
+        "Lookups are never followed by a load",
+        _READING,
+        "self._host.release(visit.held)",
+        "pass",
+        _LIFE + "test_lookups_that_no_load_follows_leave_everything_evictable",
+    ),
+    Guard(
+        "Two hits together overflow the caches",
+        "kvferry_vllm/connector.py",
+        "self._storage.admitted(self._context(request))",
+        "pass",
+        _LIFE + "test_two_hits_that_together_overflow_both_caches_both_finish",
+    ),
+    Guard(
+        "The cache is reset with a store in flight",
+        "kvferry/storage/tiers.py",
+        "os.urandom(len(self.shared.namespace))",
+        "self.shared.namespace",
+        _LIFE + "test_a_reset_with_a_store_in_flight_leaves_nothing_to_serve",
+    ),
+    Guard(
+        "The cache is reset while a write to storage is stuck",
+        _MANAGER,
+        "self.backend.clear(kept=self._held)",
+        "self.backend.clear()",
+        _TIERS + "test_a_slot_that_a_stuck_write_still_reads_is_not_reused_after_a_reset",
+    ),
+    Guard(
+        "One rank's transfer is late or fails",
+        "kvferry_vllm/worker.py",
+        "success=error is None",
+        "success=True",
+        "vllm_adapter/test_ranks.py::test_tensor_parallel_ranks_share_one_budget",
+    ),
+    Guard(
+        "Pipeline ranks differ in size, and the last slot is used",
+        "kvferry_kernels/pool.py",
+        "row_bytes = shape.row_bytes[rank]",
+        "row_bytes = min(shape.row_bytes)",
+        "vllm_adapter/test_ranks.py::test_pipeline_stages_of_unequal_size",
+    ),
+    Guard(
+        "Four ranks are given one budget",
+        _POOL,
+        "self.num_rows * sum(self.row_bytes)",
+        "self.num_rows * max(self.row_bytes)",
+        "core/test_offloading_spec.py::test_the_budget_covers_whole_chunks_on_all_ranks",
+    ),
+    Guard(
+        "Eight replicas each fit the memory, but not together",
+        "kvferry_vllm/ranks.py",
+        "max(replicas, self._replicas_so_far)",
+        "replicas",
+        "vllm_adapter/test_ranks.py::test_replicas_that_fit_alone_but_not_together_are_refused",
+    ),
+    Guard(
+        "One transfer has 100,000 pages",
+        _LANE,
+        "if calls >= _CALLS_PER_ROUND:",
+        "if False:",
+        _ORDERING + "test_100_000_pages_complete_and_neither_submit_nor_poll_blocks",
+    ),
+    Guard(
+        "The pool is beyond the cgroup's limit",
+        "kvferry/backends/memory.py",
+        "return min(limits)",
+        "return limits[0]",
+        "core/test_memory.py::test_a_pool_beyond_the_limit_is_refused_with_both_figures",
+    ),
+    Guard(
+        "A hybrid model has many small groups",
+        _POOL,
+        "length * max(totals) // total",
+        "1",
+        "core/test_offloading_spec.py::test_rows_fit_every_group_well",
+    ),
+    Guard(
+        "Pinning takes minutes",
+        _PINNING,
+        "pieces[1:-1] if self._pause is not None else range(0)",
+        "range(0)",
+        "kernels/test_pinning.py::test_jobs_run_while_pinning_takes_its_time_and_speed_up_after_it",
+    ),
+    Guard(
+        "A piece fails to pin",
+        "kvferry_kernels/devices/cudart.py",
+        'self._functions["GetLastError"]()',
+        "pass",
+        "kernels/test_cuda_calls.py::test_a_failed_registration_leaves_no_error_for_the_next_launch",
+    ),
+    Guard(
+        "The engine is killed and restarted three times",
+        "kvferry/backends/disk/budget.py",
+        "file.is_part and not _has_writer(path)",
+        "False",
+        _LIFE + "test_an_engine_killed_three_times_in_mid_write_leaves_nothing_behind",
+    ),
+    Guard(
+        "The same name has other weights",
+        _IDENTITY,
+        "return digest.hex()",
+        'return "the same"',
+        _SAME + "test_a_copy_elsewhere_hits_until_one_of_its_weights_changes",
+    ),
+    Guard(
+        "The same name has another config",
+        _IDENTITY,
+        '"config": _plain(model.hf_config)',
+        '"config": {}',
+        _SAME + "test_an_engine_that_would_compute_other_bytes_misses[RoPE]",
+    ),
+    Guard(
+        "The same name has another LoRA",
+        "kvferry_vllm/loras.py",
+        "digest != self.digest",
+        "False",
+        _SAME + "test_a_lora_changed_under_the_same_name_misses[host]",
+    ),
+    Guard(
+        "A byte of an entry flips",
+        "kvferry/backends/entries.py",
+        "digest.update(payload)",
+        "pass",
+        _TIERS + "test_damage_is_a_miss_that_is_removed_counted_and_healed[flipped]",
+    ),
+    Guard(
+        "An entry is deleted after its lookup",
+        _READING,
+        "outcomes[key] is Outcome.GOOD]",
+        "outcomes[key] is not Outcome.DAMAGED]",
+        _TIERS + "test_an_entry_that_vanishes_after_its_lookup_is_a_miss",
+    ),
+    Guard(
+        "The engine restarts on a full folder",
+        "kvferry/backends/disk/budget.py",
+        "sum(footprint(file.size) for file in files)",
+        "0",
+        "core/test_disk.py::test_old_entries_count_after_a_restart_and_a_smaller_budget_trims_them",
+    ),
+    Guard(
+        "A read never returns",
+        _READING,
+        "if now >= visit.deadline]",
+        "if False]",
+        _TIERS + "test_stuck_storage_is_a_miss_at_the_deadline_and_holds_up_nobody_else[read]",
+    ),
+    Guard(
+        "A stuck read wakes up",
+        _READING,
+        "self._host.hold(slots)",
+        "slots = []",
+        _TIERS + "test_a_slot_that_a_stuck_read_may_still_fill_is_not_reused[deadline]",
+    ),
+    Guard(
+        "The disk is very slow",
+        _WRITING,
+        " and self._bytes_in_flight < self._most_bytes",
+        "",
+        _TIERS + "test_stuck_writes_hold_a_quarter_of_the_pool_and_the_rest_are_dropped",
+    ),
+    Guard(
+        "The disk is full",
+        _WRITING,
+        "self._drop(list(slots.keys() - stored), visit)",
+        "pass",
+        _TIERS + "test_a_full_disk_drops_and_counts_writes_and_is_still_read",
+    ),
+    Guard(
+        "Ten times more requests wait than the host tier holds",
+        _READING,
+        "held = [*cached.values(), *plan.slots]",
+        "held = []",
+        _TIERS + "test_ten_times_more_requests_than_the_pool_holds_are_each_read_once",
+    ),
+    Guard(
+        "A key is misspelt",
+        "kvferry_vllm/settings.py",
+        "in extra_config.items():",
+        "in [i for i in extra_config.items() if i[0] in readers]:",
+        "vllm_adapter/test_settings.py::test_a_mistake_is_refused_with_the_fix",
+    ),
+    Guard(
+        'A boolean arrives as "false"',
+        "kvferry_vllm/settings.py",
+        '"offload_prompt_only": _flag',
+        '"offload_prompt_only": _as_is',
+        "vllm_adapter/test_drop_in.py::test_the_string_false_is_false_and_true_is_true",
+    ),
+    Guard(
+        "The cache is half full and idle",
+        "kvferry/metrics/host.py",
+        "self._manager.backend.occupancy",
+        "filling + read",
+        "vllm_adapter/test_metrics.py::test_the_series_say_what_happened[connector]",
+    ),
+    Guard(
+        "vLLM brings an interface that is not known",
+        "kvferry_vllm/interface.py",
+        "raise interface_error(difference)",
+        "pass",
+        "vllm_adapter/test_versions.py::test_a_lost_field_is_named",
+    ),
+    Guard(
+        "vLLM brings a layout that is not known",
+        "kvferry_vllm/caches.py",
+        "tensor.nbytes != num_blocks * page or len(tensor) % num_blocks",
+        "False",
+        "vllm_adapter/test_translate.py::test_a_cache_whose_blocks_cannot_be_located_is_refused_by_name",
+    ),
+]
+
+
+def fails_without(guard):
+    with tempfile.TemporaryDirectory() as folder:
+        for source in ROOT.glob("packages/*/src"):
+            shutil.copytree(source, folder, dirs_exist_ok=True)
+        Path(folder, guard.file).write_text(
+            guard.source.read_text().replace(guard.code, guard.without)
+        )
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-x",
+            "-p",
+            "no:cacheprovider",
+            f"tests/{guard.test}",
+        ]
+        result = subprocess.run(
+            command, cwd=ROOT, env=os.environ | {"PYTHONPATH": folder}, capture_output=True
+        )
+    return result.returncode == 1 and b" failed" in result.stdout
+
+
+if __name__ == "__main__":
+    chosen = [guard for guard in GUARDS if all(word in guard.fault for word in sys.argv[1:])]
+    unguarded = 0
+    for number, guard in enumerate(chosen, start=1):
+        unguarded += not (fails := fails_without(guard))
+        verdict = "fails, as it should" if fails else "DOES NOT FAIL"
+        print(f"[{number}/{len(chosen)}] {guard.fault}: {verdict}", flush=True)
+    sys.exit(bool(unguarded))
