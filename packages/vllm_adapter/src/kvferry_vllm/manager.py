@@ -173,7 +173,7 @@ class ManagerBridge(vllm.OffloadingManager):
     def reset_cache(self) -> None:
         self.core.reset()
         self._hints.clear()
-        self._metrics.losses.clear()
+        self._metrics.forget()
         if self._recorder:
             self._recorder.forget()
 

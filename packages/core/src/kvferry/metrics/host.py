@@ -1,7 +1,6 @@
 """The host tier's statistics."""
 
 import time
-from array import array
 from collections.abc import Callable, Sequence
 
 from kvferry.managers.manager import OffloadingManager
@@ -11,7 +10,10 @@ from kvferry.metrics import series
 from kvferry.metrics.losses import Losses
 from kvferry.metrics.series import Tally
 
-_NEVER = -1.0
+# In a large pool, ages and causes of misses are estimated from a sample. Following every chunk
+# would take half as long again as managing it.
+_WATCHED_CHUNKS = 4096
+_LONGEST_STRIDE = 32
 
 
 class HostMetrics(Observer):
@@ -20,9 +22,10 @@ class HostMetrics(Observer):
     ) -> None:
         self._manager, self._tally, self._clock = manager, tally, clock
         shape = manager.backend.shape
-        num_ids = shape.num_rows * shape.ids_per_row
-        self._stored_at, self._loaded_at = (array("d", [_NEVER]) * num_ids for _ in range(2))
-        self.losses = Losses(num_ids)
+        self._stride = max(1, min(_LONGEST_STRIDE, shape.least_slots // _WATCHED_CHUNKS))
+        # By slot: how many chunks it stands for, and when it was stored and last loaded.
+        self._watched: dict[int, tuple[int, float, float | None]] = {}
+        self.losses = Losses(shape.least_slots, self._stride)
         manager.observer = self
         tally.gauge(series.CAPACITY, shape.total_bytes, "host")
         # A counter that first appears with its first event would hide that event from rate().
@@ -38,28 +41,38 @@ class HostMetrics(Observer):
         gauge(series.BEING_READ, read)
         gauge(series.PINNED, filling + read)
 
-    # On the few dozen slots of a usual call, plain loops take less time than numpy's.
+    def forget(self) -> None:
+        self._watched.clear()
+        self.losses.clear()
 
     def stored(self, slots: Sequence[int]) -> None:
-        stored_at, loaded_at, now = self._stored_at, self._loaded_at, self._clock()
-        for slot in slots:
-            stored_at[slot], loaded_at[slot] = now, _NEVER
+        sample, now = slots[:: self._stride], self._clock()
+        self._watched.update(dict.fromkeys(sample, (self._stride, now, None)))
+        if rest := len(slots) % self._stride:
+            self._watched[sample[-1]] = rest, now, None
         self._tally.observe(series.STORE_CHUNKS, (len(slots),))
 
     def loaded(self, slots: Sequence[int]) -> None:
-        stored_at, loaded_at, now = self._stored_at, self._loaded_at, self._clock()
-        if waits := [now - stored_at[slot] for slot in slots if loaded_at[slot] == _NEVER]:
-            self._tally.observe(series.CHUNK_FIRST_USE, waits)
-        for slot in slots:
-            loaded_at[slot] = now
+        watched, now = self._watched, self._clock()
+        for slot in watched.keys() & slots:
+            weight, stored_at, loaded_at = watched[slot]
+            if loaded_at is None:
+                self._tally.observe(series.CHUNK_FIRST_USE, [now - stored_at] * weight)
+            watched[slot] = weight, stored_at, now
 
     def evicted(self, keys: Sequence[Key], slots: Sequence[int]) -> None:
-        tally, stored_at, now = self._tally, self._stored_at, self._clock()
-        if idle := [now - at for at in map(self._loaded_at.__getitem__, slots) if at != _NEVER]:
+        tally, watched, now = self._tally, self._watched, self._clock()
+        lifetimes: list[float] = []
+        idle: list[float] = []
+        for weight, stored_at, loaded_at in map(watched.pop, watched.keys() & slots):
+            lifetimes += [now - stored_at] * weight
+            if loaded_at is not None:
+                idle += [now - loaded_at] * weight
+        if idle:
             tally.observe(series.CHUNK_IDLE, idle)
             tally.count(series.CHUNK_EVICTIONS, len(idle), "true")
-        tally.observe(series.CHUNK_LIFETIME, [now - stored_at[slot] for slot in slots])
-        tally.count(series.CHUNK_EVICTIONS, len(slots) - len(idle), "false")
+        tally.observe(series.CHUNK_LIFETIME, lifetimes)
+        tally.count(series.CHUNK_EVICTIONS, len(lifetimes) - len(idle), "false")
         tally.count(series.EVICTIONS, len(slots), "host")
         self.losses.record(keys, series.EVICTED)
 

@@ -1,51 +1,39 @@
-"""Why a key is not cached, remembered in a table of fixed size."""
+"""Why a key is not cached, for the keys that were lost lately."""
 
 from collections.abc import Sequence
-from struct import pack
-
-import numpy as np
-from numpy.typing import NDArray
 
 from kvferry.managers.segments import Key
-from kvferry.metrics.series import MISS_CAUSES, NEVER_SEEN
+from kvferry.metrics.series import NEVER_SEEN
 
-_CELLS_PER_SLOT = 2
-_FEWEST_CELLS = 1 << 16
-_CODES = {cause: np.int64(code) for code, cause in enumerate(MISS_CAUSES)}
+_FEWEST_REMEMBERED = 1 << 15
 
 
 class Losses:
-    """A cell holds a key's hash, with its cause's code mixed into the lowest bits.
+    """It keeps one key in `stride`, which stands for those after it. Old ones are forgotten."""
 
-    A later loss may take an earlier one's cell, so long-gone keys count as never seen.
-    """
-
-    def __init__(self, num_slots: int) -> None:
-        size = max(_FEWEST_CELLS, 1 << (_CELLS_PER_SLOT * num_slots - 1).bit_length())
-        self._cells, self._mask = np.zeros(size, np.int64), np.int64(size - 1)
+    def __init__(self, num_slots: int, stride: int) -> None:
+        self._stride, self._generation = stride, max(_FEWEST_REMEMBERED, num_slots // stride)
+        self._newer: dict[Key, tuple[str, int]] = {}
+        self._older: dict[Key, tuple[str, int]] = {}
 
     def record(self, keys: Sequence[Key], cause: str) -> None:
-        hashes = _hashes(keys)
-        self._cells[hashes & self._mask] = hashes ^ _CODES[cause]
+        if len(self._newer) >= self._generation:
+            self._older, self._newer = self._newer, {}
+        sample, stride = keys[:: self._stride], self._stride
+        self._newer.update(dict.fromkeys(sample, (cause, stride)))
+        if rest := len(keys) % stride:
+            self._newer[sample[-1]] = cause, rest
 
-    def explain(self, chain: Sequence[Key]) -> dict[str, int]:
-        """How many of a chain's missed keys each cause accounts for."""
-        hashes = _hashes(chain)
-        codes = (self._cells[hashes & self._mask] ^ hashes).tolist()
+    def explain(self, missed: Sequence[Key]) -> dict[str, int]:
+        """How many keys each cause accounts for. They are forgotten, as they are stored anew."""
         counts: dict[str, int] = {}
-        explained, limit = 0, len(MISS_CAUSES)
-        for place, code in enumerate(codes, start=1):
-            # A key stands for its prefix, so all before a known key were seen too.
-            if 0 < code < limit:
-                cause = MISS_CAUSES[code]
-                counts[cause] = counts.get(cause, 0) + place - explained
-                explained = place
-        counts[NEVER_SEEN] = len(chain) - explained
-        return counts
+        unexplained = len(missed)
+        found = {key: self._older.pop(key) for key in self._older.keys() & missed}
+        found.update((key, self._newer.pop(key)) for key in self._newer.keys() & missed)
+        for cause, weight in found.values():
+            counts[cause] = counts.get(cause, 0) + min(weight, unexplained)
+            unexplained -= min(weight, unexplained)
+        return {**counts, NEVER_SEEN: unexplained}
 
     def clear(self) -> None:
-        self._cells[:] = 0
-
-
-def _hashes(keys: Sequence[Key]) -> NDArray[np.int64]:
-    return np.frombuffer(pack(f"{len(keys)}q", *map(hash, keys)), np.int64)
+        self._newer, self._older = {}, {}
