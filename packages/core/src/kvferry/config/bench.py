@@ -92,7 +92,8 @@ class ServingBenchSettings:
     output_tokens: int = 8
     unique_prompts: int = 24
     concurrency: int = 1
-    host_size: str = "4GiB"
+    # It holds the conversations, and is then full and evicting, as a pool in service is.
+    host_size: str = "320MiB"
     overrides: list[str] = field(default_factory=list)
     vllm_flags: list[str] = field(default_factory=list)
 

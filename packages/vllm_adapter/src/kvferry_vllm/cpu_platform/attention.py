@@ -165,7 +165,7 @@ def _read(cache: Tensor, blocks: Tensor, tokens: range) -> Tensor:
     block_size = cache.shape[2]
     first_block, skipped = divmod(tokens.start, block_size)
     last_block = (tokens.stop - 1) // block_size
-    pages = cache[blocks[first_block : last_block + 1]]
+    pages = cache.index_select(0, blocks[first_block : last_block + 1])
     return pages.transpose(0, 1).flatten(1, 2)[:, skipped : skipped + len(tokens)]
 
 

@@ -1,5 +1,6 @@
 """vLLM's CPU worker, steered away from the paths that need kernels."""
 
+import ctypes
 from types import MethodType
 from typing import Any
 
@@ -12,6 +13,7 @@ from kvferry_vllm.cpu_platform.settings import unsupported
 
 # How a Mamba-2 layer offers to save a state from the middle of a prefill, in vLLM 0.35 and 0.34.
 _CHECKPOINT_OFFERS = ("get_cache_checkpoint_alignment", "get_kv_cache_spec")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class TorchCpuWorker(CPUWorker):
@@ -19,11 +21,19 @@ class TorchCpuWorker(CPUWorker):
         # On a CPU with AMX, vLLM would repack 16-bit weights for a kernel of its own.
         layer_utils.check_cpu_sgl_kernel = lambda n, k, dtype: False
         super().load_model(*args, **kwargs)
+        _keep_freed_memory()
         for layer in self.get_model().modules():
             if isinstance(layer, MambaMixer2):
                 _withdraw_checkpoints(layer)
             elif isinstance(layer, MambaBase):
                 raise unsupported(f"recurrent layers other than Mamba-2 ({type(layer).__name__})")
+
+
+def _keep_freed_memory() -> None:
+    """Else glibc gives each step's memory back, and a prefill's time varies by a fifth."""
+    libc = ctypes.CDLL(None)
+    for option, size in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 1 << 30)):
+        libc.mallopt(option, size)
 
 
 def _withdraw_checkpoints(layer: MambaMixer2) -> None:
