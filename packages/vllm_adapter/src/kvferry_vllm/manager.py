@@ -25,7 +25,7 @@ class SlotSpec(vllm.LoadStoreSpec):
     """What the scheduler sends to workers: a job's slots, in the order of its keys."""
 
     def __init__(self, slots: list[int]) -> None:
-        self.slots = np.array(slots, dtype=np.int64)
+        self.slots = np.fromiter(slots, np.int64, len(slots))
 
 
 class Uncacheable:

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from kvferry.backends.cpu import CPUBackend
@@ -162,13 +163,13 @@ class OffloadingManager:
         would displace. `admit` takes that last choice from the policy.
         """
         view = self._view(request)
-        offered = dict.fromkeys(map(request.positions.__getitem__, keys))
+        offered = dict.fromkeys(_pick(request.positions, keys))
         absent = [position for position in offered if view[position] == HOLE]
         # In chain order: when only some get a slot, the head is the part that can hit.
         wanted = sorted(absent)
         if partial and not admit and request.refused_from is not None:
             del wanted[bisect_left(wanted, request.refused_from) :]
-        groups = list(map(request.groups.__getitem__, wanted))
+        groups = _pick(request.groups, wanted)
         count = self._count_storable(groups, request, partial)
         if count is None:
             return None
@@ -188,8 +189,8 @@ class OffloadingManager:
             if len(slots) < len(absent):
                 self.observer.refused([request.keys[p] for p in absent if view[p] == HOLE])
             absent = [position for position in absent if view[position] != HOLE]
-            slots = list(map(view.__getitem__, absent))
-        return StorePlan(list(map(request.keys.__getitem__, absent)), slots, evicted)
+            slots = _pick(view, absent)
+        return StorePlan(_pick(request.keys, absent), slots, evicted)
 
     def complete_store(self, keys: Iterable[Key], request: Request, success: bool = True) -> None:
         """Make the chunks hits, or free their slots if the copy failed."""
@@ -231,7 +232,7 @@ class OffloadingManager:
         return request.slots
 
     def _slots(self, keys: Iterable[Key], request: Request) -> list[int]:
-        return list(map(self._view(request).__getitem__, map(request.positions.__getitem__, keys)))
+        return _pick(self._view(request), _pick(request.positions, keys))
 
     def _count_storable(self, groups: list[int], request: Request, partial: bool) -> int | None:
         """How many of these chunks to store, or None if they cannot get room now."""
@@ -316,6 +317,12 @@ class OffloadingManager:
             self._policy.add(segment)
         request.matches = claimed
         request.version = request.chain_version = self._version = object()
+
+
+def _pick(items: Any, places: Iterable[Any]) -> list[Any]:
+    """One getter for all takes half as long as a call for each."""
+    places = tuple(places)
+    return list(itemgetter(*places)(items)) if len(places) > 1 else [items[p] for p in places]
 
 
 def _resume_points(request: Request, slots: "array[int]") -> Sequence[int] | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvferry.managers.segments import Key
 from kvferry.metrics.series import NEVER_SEEN
 
-_FEWEST_REMEMBERED = 1 << 15
+_FEWEST_REMEMBERED = 4096
 
 
 class Losses:
