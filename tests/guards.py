@@ -110,7 +110,7 @@ GUARDS = [
         "kvferry_kernels/pool.py",
         "row_bytes = shape.row_bytes[rank]",
         "row_bytes = min(shape.row_bytes)",
-        "vllm_adapter/test_ranks.py::test_pipeline_stages_of_unequal_size",
+        "kernels/test_transfers.py::test_groups_of_unequal_size_use_their_own_ranks_bytes",
     ),
     Guard(
         "Four ranks are given one budget",
@@ -185,7 +185,7 @@ GUARDS = [
     Guard(
         "The same name has another LoRA",
         "kvferry_vllm/loras.py",
-        "digest != self.digest",
+        "digest != self._digest",
         "False",
         _SAME + "test_a_lora_changed_under_the_same_name_misses[host]",
     ),

@@ -148,6 +148,7 @@ def test_a_tier_that_keeps_failing_is_paused_and_tried_again_in_the_background(r
     rig.tiers.poll()
     rig.settle()
     assert rig.ask(visit := rig.visit(A)) == 0, "a request waited for a paused tier"
+    assert (visit.trouble, visit.expected_end) == ("deadline", 8)
     rig.reader.release(visit)
     rig.disk.mend()
     rig.now += 2.5
@@ -220,6 +221,45 @@ def test_ten_times_more_requests_than_the_pool_holds_are_each_read_once(start):
         waiting.remove(visit)
         rig.now += 2
     assert rig.count(series.BYTES, "disk", "load") == 40 * 8 * 64
+
+
+def test_a_busy_tier_misses_deadlines_without_being_paused(start):
+    chains = [chain(name, 1) for name in "abcde"]
+    for keys in chains:
+        start().serve(keys)
+    rig, turns = start(threads=1), threading.Semaphore(0)
+    rig.disk.before["read"] = lambda *_: turns.acquire(timeout=20)
+    visits = list(map(rig.visit, chains))
+    for visit in visits:
+        rig.until(lambda visit=visit: rig.ask(visit) is None and visit.reads)
+    rig.now += 2
+    turns.release()
+    assert rig.answer(visits[0]) == 1
+    rig.now += 2
+    assert [rig.answer(visit) for visit in visits[1:]] == [0] * 4
+    assert not rig.tiers.tiers[0].reading.is_paused
+    turns.release()
+
+
+def test_reads_that_wait_behind_a_stuck_one_give_their_slots_back(start):
+    for keys in (A, B):
+        start().serve(keys)
+    rig = start(threads=1)
+    reached = rig.disk.hang("read")
+    for visit in map(rig.visit, (A, B)):
+        rig.until(lambda visit=visit: rig.ask(visit) is None and visit.reads and reached.is_set())
+    rig.now += 4
+    rig.tiers.poll()
+    rig.reader.release_all()
+    rig.tiers.poll()
+    assert len(rig.host._orphans) == 8
+
+
+def test_a_long_prefix_in_the_farther_tier_takes_few_rounds_of_lookups(start):
+    start(["far"], slots=512).serve(long := chain("a", 400))
+    rig, rounds = start(["near", "far"], slots=512), []
+    rig.disk.before["contains"] = rounds.append
+    assert (rig.serve(long), len(rounds)) == (400, 2)
 
 
 def test_a_request_does_not_wait_for_ever_for_room(start):

@@ -21,7 +21,7 @@ def works(url):
 
 def test_a_password_comes_from_the_url_or_the_environment(tmp_path, monkeypatch):
     with valkey_server(tmp_path, "--requirepass", "p@ss/word") as server:
-        for url in (server.url, server.url.replace("://", "://:guess@")):
+        for url in (server.url.replace("://", f"://{who}") for who in ("", ":guess@", "guess@")):
             with pytest.raises(SettingError, match=f"{server.url} refused the password") as failure:
                 works(url)
             assert "guess" not in str(failure.value)
@@ -37,8 +37,13 @@ def test_a_user_needs_only_kvferrys_keys_and_a_few_commands(tmp_path):
         for user, keys in (("engine", "~kvferry:*"), ("other", "~other:*")):
             server.client().execute_command("ACL", "SETUSER", user, "on", ">pw", keys, *commands)
         assert works(server.url.replace("://", "://engine:pw@"))
-        with pytest.raises(SettingError, match="Allow the user kvferry:v1"):
+        with pytest.raises(SettingError, match="Allow that, on the keys kvferry:v1"):
             works(server.url.replace("://", "://other:pw@"))
+        server.client().execute_command("ACL", "SETUSER", "engine", "-set")
+        reader = ValkeyStorage(server.url.replace("://", "://engine:pw@"), 10)
+        reader.check(writable=False)
+        with pytest.raises(SettingError, match="Allow that"):
+            reader.check(writable=True)
 
 
 def test_tls_checks_the_certificate_and_its_name(tmp_path):
@@ -97,6 +102,8 @@ def test_a_value_of_another_type_is_damage(tmp_path):
         ("valkey://user@host:6379", "valkey://user@host:6379", None),
         ("valkey://:se%23cret@host:6379", "valkey://host:6379", "se#cret"),
         ("valkeys://user:a@b/c,d=e@host", "valkeys://user@host", "a@b/c,d=e"),
+        ("valkey://host:6379?client_name=a@b", "valkey://host:6379?client_name=a@b", None),
+        ("valkey://:sec?ret@host:6379", "valkey://host:6379", "sec?ret"),
         ("unix:///run/v.sock?password=secret&db=1", "unix:///run/v.sock?db=1", "secret"),
         ("redis://host?db=1&password=secret", "redis://host?db=1", "secret"),
     ],
@@ -108,7 +115,14 @@ def test_no_command_prints_a_password(capfd, url, clean, password):
     out, err = capfd.readouterr()
     assert json.loads(out)["valkey"]["url"] == clean
     assert (PASSWORD_VARIABLE in err) == bool(password)
-    for rest in (["output=table"], ["output=vllm"], [f"valkey.uri={url}"], [url], [f"--x={url}"]):
+    for rest in (
+        ["output=table"],
+        ["--cfg", "job"],
+        ["output=vllm"],
+        [f"valkey.uri={url}"],
+        [url],
+        [f"--x={url}"],
+    ):
         main([*settings, *rest])
     assert not password or password not in out + "".join(capfd.readouterr())
 
@@ -117,6 +131,11 @@ def test_no_command_prints_a_password(capfd, url, clean, password):
 def test_a_url_that_makes_no_sense_is_refused_before_any_connection(rest):
     with pytest.raises(SettingError, match=r"Cannot use valkey\.url"):
         ValkeyStorage(f"valkey://127.0.0.1{rest}", 1)
+
+
+def test_a_missing_certificate_file_is_no_outage(tmp_path):
+    with pytest.raises(SettingError, match="ssl_ca_certs does not exist"):
+        ValkeyStorage(f"valkeys://127.0.0.1?ssl_ca_certs={tmp_path}/none.pem", 1)
 
 
 def test_a_missing_client_is_named_with_its_extra(capfd, monkeypatch, tmp_path):

@@ -61,6 +61,22 @@ def test_jobs_run_while_pinning_takes_its_time_and_speed_up_after_it():
     assert not device.pinned
 
 
+def test_on_a_real_device_every_slot_works_during_and_after_pinning(device):
+    cache = random_cache(device=device.torch_device)
+    pool = pool_for(cache, SLOTS, piece_bytes=mmap.PAGESIZE)
+    transfers = open_transfers(
+        [cache], pool, TransferSettings(), device=device, may_fall_back=False
+    )
+    for block in (1, 2):
+        for slot in range(SLOTS):
+            transfers.submit(slot, [Move(0, [block], [slot])], store=True)
+        transfers.wait_for_all()
+        assert (pool.memory.view(SLOTS, -1) == read_blocks(cache, [block], "cpu")).all()
+        transfers._pinning._thread.join()
+    assert transfers._pinning.is_complete
+    transfers.close()
+
+
 def test_a_piece_that_fails_to_pin_is_a_warning_and_jobs_go_on(caplog):
     transfers = opened(device := SlowToPin(RuntimeError("out of lockable memory")))
     device.may_go_on.set()

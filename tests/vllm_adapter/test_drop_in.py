@@ -7,7 +7,6 @@ from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
-from kvferry import KVFerryError
 from kvferry.cli.main import main
 from tests.vllm_adapter.engines import (
     ENGINE_DEFAULTS,
@@ -67,7 +66,9 @@ def test_the_string_false_is_false_and_true_is_true(checkpoint, way_in):
 
 
 @pytest.mark.parametrize(
-    "way_in", [{"kv_connector": "KVFerryConnector"}, bare_spec()], ids=["connector", "bare spec"]
+    "way_in",
+    [{"kv_connector": "KVFerryConnector"}, bare_spec(cpu_bytes_to_use=None)],
+    ids=["connector", "bare spec"],
 )
 def test_the_size_flag_sizes_kvferrys_pool(checkpoint, way_in):
     with offloading_engine(checkpoint("llama"), way_in, kv_offloading_size=1 / 64) as llm:
@@ -86,6 +87,12 @@ def multi(*children):
         (multi(connector()), {"kv_offloading_size": 1}, "would replace the MultiConnector"),
         (connector(), {"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"}, "Remove it"),
         ({**connector(), "kv_connector": "OffloadingConnector"}, {}, "would ignore"),
+        (connector(spec_name="TieringOffloadingSpec"), {}, "Remove that key"),
+        (bare_spec(), {"kv_offloading_size": 1}, "conflicts with cpu_bytes_to_use"),
+        (bare_spec(canonical_layout=True), {}, "Remove canonical_layout"),
+        (bare_spec(kvferry=["tiers=disk", "disk.path=x"]), {}, "bare KVFerrySpec cannot"),
+        (connector(block_size=32, blocks_per_chunk=2), {}, "Keep one of them"),
+        (connector(tiers="disk"), {}, "It goes in a list"),
         (multi(connector(eviction_polcy="lru")), {}, "Did you mean eviction_policy"),
     ],
 )
@@ -176,8 +183,3 @@ def test_beside_a_prefill_decode_connector(checkpoint, tmp_path, capfd, monkeypa
             assert metric("vllm:kvferry_hit_tokens_total", tier=tier) == 192
             settle(llm)
             manager(llm).reset()
-
-
-def test_the_bare_spec_refuses_a_canonical_layout(checkpoint):
-    with pytest.raises(KVFerryError, match="Remove canonical_layout"):
-        offloading_engine(checkpoint("llama"), bare_spec(canonical_layout=True)).__enter__()

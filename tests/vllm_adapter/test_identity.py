@@ -10,13 +10,14 @@ from safetensors.torch import load_file, save_file
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 
 from kvferry import KVFerryError
 from kvferry.specs import FullAttentionSpec
 from kvferry_kernels.detect import detect_layer
 from kvferry_vllm import vllm_api
 from kvferry_vllm.storage.handshake import describe_pieces
-from kvferry_vllm.storage.identity import Identity, identify
+from kvferry_vllm.storage.identity import Identity, check_keys_last, identify
 from tests.vllm_adapter.checkpoints import save_checkpoint
 from tests.vllm_adapter.engines import ENGINE_DEFAULTS, generate, random_prompt
 from tests.vllm_adapter.offloading import connector, forget, offloading_engine, on_disk, same
@@ -108,11 +109,11 @@ def test_a_drafter_and_its_weights_change_the_namespace(checkpoint, monkeypatch)
     monkeypatch.setattr(
         VllmConfig, "_get_standalone_cpu_model_runner_unsupported_features", lambda _: []
     )
-    found = {namespace(config_of(checkpoint("llama")))}
+    found = {namespace(config_of(checkpoint("llama")), "v1")}
     for seed in (1, 2, 1):
         drafter = {"method": "eagle", "model": str(checkpoint("llama", seed))}
         speculation = {**drafter, "num_speculative_tokens": 2}
-        found.add(namespace(config_of(checkpoint("llama"), speculative_config=speculation)))
+        found.add(namespace(config_of(checkpoint("llama"), speculative_config=speculation), "v1"))
     assert len(found) == 3
 
 
@@ -143,6 +144,34 @@ def test_weights_that_cannot_be_told_apart_need_a_name(checkpoint):
     with pytest.raises(KVFerryError, match=r"s3://bucket/model .* storage\.weights_id"):
         namespace(config)
     assert namespace(config, "v1") == namespace(config, "v1") != namespace(config, "v2")
+    named = namespace(config, "v1")
+    config.load_config.load_format = "dummy"
+    assert namespace(config, "v1") != named
+
+
+def test_another_fp8_format_changes_the_namespace(checkpoint, monkeypatch):
+    (config := config_of(checkpoint("llama"))).cache_config.cache_dtype = "fp8"
+    before = namespace(config)
+    platform = type(vllm_api.platforms.current_platform)
+    monkeypatch.setattr(platform, "fp8_dtype", lambda _: torch.float8_e4m3fnuz)
+    assert namespace(config) != before
+
+
+def test_numbered_images_are_refused(checkpoint):
+    config = config_of(checkpoint("llama"), enable_prefix_caching=False)
+    config.model_config.multimodal_config = SimpleNamespace(mm_processor_cache_gb=0)
+    with pytest.raises(KVFerryError, match="numbers images"):
+        check_keys_last(config)
+
+
+def test_a_transposed_mamba_state_misses(checkpoint, tmp_path, monkeypatch):
+    for layout, hit in (("SD", 0), ("DS", 0), ("SD", 192)):
+        monkeypatch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", layout)
+        get_conv_state_layout.cache_clear()
+        with offloading_engine(
+            checkpoint("granite_hybrid"), on_disk(tmp_path), enable_prefix_caching=True
+        ) as llm:
+            assert generate(llm, PROMPT).num_cached_tokens == hit
 
 
 def test_weights_that_change_during_the_start_are_not_shared(tmp_path):
@@ -211,7 +240,17 @@ def test_a_lora_changed_under_the_same_name_misses(checkpoint, tmp_path, tiers):
         assert [hits(None), hits(lora), hits(lora)] == [0, 0, 192]
         assert hits(save_lora(tmp_path / "lora", seed=0)) == 192
         assert [hits(save_lora(tmp_path / "lora", seed=1)), hits(lora), hits(None)] == [0, 0, 192]
+        assert llm.reset_prefix_cache(reset_connector=True)
+        assert [hits(lora), hits(lora)] == [0, 0]
     for seed, expected in ((1, 0), (0, 192)) if tiers == "disk" else ():
         save_lora(tmp_path / "lora", seed)
         with offloading_engine(checkpoint("llama"), way_in, enable_lora=True) as llm:
             assert hits(lora) == expected
+
+
+def test_a_lora_overwritten_before_its_first_request_stays_out_of_storage(checkpoint, tmp_path):
+    lora = save_lora(tmp_path / "lora", seed=0)
+    with offloading_engine(checkpoint("llama"), on_disk(tmp_path), enable_lora=True) as llm:
+        llm.llm_engine.add_lora(lora)
+        generate(llm, PROMPT, lora=save_lora(tmp_path / "lora", seed=1))
+    assert not list(tmp_path.rglob("*.kv"))

@@ -204,7 +204,6 @@ def test_stores_and_evictions_are_published_as_kv_events(checkpoint):
     [
         (connector("host.size=1KiB"), "The least that does is host.size=16KiB"),
         (connector("host.size=900TiB"), "needs 900 TiB on this node"),
-        (connector(spec_name="CPUOffloadingSpec"), "cannot use spec_name=CPUOffloadingSpec"),
     ],
 )
 def test_an_engine_refuses_to_start_on_a_bad_setting(checkpoint, way_in, message):

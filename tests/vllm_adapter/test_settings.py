@@ -41,6 +41,8 @@ def test_every_key_that_vllms_offloaders_read_is_known_here_and_in_the_docs():
     ]
     read = re.compile(r'extra_config(?:\.get\(\s*|\[)"(\w+)"')
     keys = {key for file in files for key in read.findall(file.read_text())}
+    # This one is inside an entry of secondary_tiers.
+    keys.discard("enable_telemetry")
     assert len(keys) > 12
     table = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
     for key in keys:

@@ -16,10 +16,10 @@ from tests.vllm_adapter.engines import (
     sampling_params,
 )
 from tests.vllm_adapter.offloading import (
-    bare_spec,
     bridge,
     connector,
     empty_memory,
+    engine_core,
     faulty,
     forget,
     metric,
@@ -72,6 +72,15 @@ def test_a_shutdown_writes_out_what_the_last_step_computed(checkpoint, tmp_path,
     with offloading_engine(checkpoint("llama"), on_disk(tmp_path)) as llm:
         restored = generate(llm, PROMPT)
     assert (restored.num_cached_tokens, same(restored, cold)) == (208, True)
+
+
+def test_a_shutdown_after_a_failed_step_writes_nothing_of_it(checkpoint, tmp_path, monkeypatch):
+    """Workers report no failure of the model itself: the step's output just never comes."""
+    with offloading_engine(checkpoint("llama"), on_disk(tmp_path)) as llm:
+        monkeypatch.setattr(engine_core(llm).scheduler, "update_from_output", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            generate(llm, PROMPT)
+    assert not entry_files(tmp_path)
 
 
 def test_two_engines_share_a_prefix_through_valkey(checkpoint, tmp_path, cold, monkeypatch):
@@ -205,10 +214,9 @@ def test_an_engine_may_only_read_or_only_write(checkpoint, tmp_path, mode, hit, 
 def test_what_storage_cannot_work_with_is_refused_at_start(checkpoint, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     (tmp_path / "file").touch()
-    bare = bare_spec(kvferry=["tiers=disk", f"disk.path={tmp_path}"])
     for way_in, arguments, message in (
         (on_disk(tmp_path / "file"), {}, f"Cannot write to disk.path={tmp_path}/file"),
-        (bare, {}, "bare KVFerrySpec .* Use .*KVFerryConnector"),
+        (on_disk(tmp_path, "disk.size=500"), {}, "The least that does is disk.size=24KiB"),
         (on_disk(tmp_path), {"prefix_caching_hash_algo": "xxhash"}, "keys change at every start"),
     ):
         with pytest.raises(KVFerryError, match=message):

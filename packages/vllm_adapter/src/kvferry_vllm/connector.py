@@ -5,19 +5,17 @@ from copy import copy
 from functools import partial
 from typing import Any, cast
 
-from kvferry.config.overrides import SPEC_KEYS
-from kvferry.errors import SettingError
 from kvferry.metrics import series
 from kvferry_vllm import vllm_api as vllm
 from kvferry_vllm.connector_worker import ConnectorWorker, PoolReport
 from kvferry_vllm.interface import check_interface
 from kvferry_vllm.loras import LoraCheck, LoraWatch
 from kvferry_vllm.manager import ManagerBridge, Uncacheable
-from kvferry_vllm.settings import read_keys, read_settings
+from kvferry_vllm.settings import check_for_connector, read_keys, read_settings
 from kvferry_vllm.spec import KVFerrySpec
 from kvferry_vllm.storage.bridge import StorageBridge
 from kvferry_vllm.storage.handshake import Receipt, check_topology
-from kvferry_vllm.storage.identity import check_keys_last
+from kvferry_vllm.storage.identity import check_keys_last, start_time_ns
 
 
 class ConnectorSpec(KVFerrySpec):
@@ -46,7 +44,7 @@ class KVFerryConnector(vllm.OffloadingConnector):
         if self.connector_worker is not None:
             spec = self.connector_worker.spec
             self.connector_worker = ConnectorWorker(spec, vllm_config, kv_cache_config)
-        self._loras = LoraWatch(self._settings.storage.read_deadline)
+        self._loras = LoraWatch(self._settings.storage.read_deadline, start_time_ns(vllm_config))
         self._storage: StorageBridge | None = None
         self._receipts: list[Receipt] = []
 
@@ -110,11 +108,9 @@ class KVFerryConnector(vllm.OffloadingConnector):
                 )
             tally.count(series.ERRORS, len(jobs.failed_jobs), "host", "copy")
 
-    def reset_cache(self) -> bool | None:
-        self._loras.forget()
-        return super().reset_cache()
-
     def shutdown(self) -> None:
+        if self._storage:
+            self._storage.is_closing = True
         for receipt in self._receipts:
             if jobs := receipt.take():
                 self.update_connector_output(vllm.KVConnectorOutput(kv_connector_worker_meta=jobs))
@@ -147,9 +143,7 @@ def _with_connector_spec(vllm_config: vllm.VllmConfig) -> vllm.VllmConfig:
     transfer = config.kv_transfer_config = copy(vllm_config.kv_transfer_config)
     assert transfer is not None
     extra = read_keys(transfer.kv_connector_extra_config)
-    for key, value in SPEC_KEYS.items():
-        if extra.get(key, value) != value:
-            raise SettingError(f"KVFerryConnector cannot use {key}={extra[key]}. Remove that key.")
+    check_for_connector(extra)
     # What this key asks for, entries that suit any parallel size, the connector always gives.
     extra.pop("canonical_layout", None)
     transfer.kv_connector_extra_config = {

@@ -6,6 +6,7 @@ from functools import wraps
 from math import ceil
 from typing import Any
 
+from kvferry.config.sizes import parse_size
 from kvferry.errors import SettingError
 
 _CONNECTOR = "KVFerryConnector"
@@ -23,19 +24,20 @@ def install(config_class: type) -> None:
     def ours(config: Any) -> None:
         transfer = config.kv_transfer_config
         named = transfer and transfer.kv_connector
-        extra_configs = _our_extra_configs(transfer)
-        if extra_configs and config.cache_config.kv_offloading_size is not None:
-            _check_size_flag(named, config.cache_config.kv_offloading_backend)
+        uses = _our_uses(transfer)
+        if uses and config.cache_config.kv_offloading_size is not None:
+            _check_size_flag(transfer, config.cache_config)
         theirs(config)
-        if extra_configs:
+        if uses:
             transfer.kv_connector = named or "OffloadingConnector"
-        for extra_config in extra_configs:
-            _check(extra_config)
+        for name, extra_config in uses:
+            _check(name, extra_config)
 
     setattr(config_class, _HOOK, ours)
 
 
-def _our_extra_configs(transfer: Any) -> list[dict[str, Any]]:
+def _our_uses(transfer: Any) -> list[tuple[str | None, dict[str, Any]]]:
+    """The name and extra config of each connector that is to run kvferry."""
     if transfer is None:
         return []
     extra = transfer.kv_connector_extra_config
@@ -49,11 +51,15 @@ def _our_extra_configs(transfer: Any) -> list[dict[str, Any]]:
                 f'{name or "vLLM"} would ignore the "kvferry" settings. '
                 f'Set "kv_connector": "{_CONNECTOR}".'
             )
-    return [e for name, e in named if name == _CONNECTOR or e.get("spec_name") == "KVFerrySpec"]
+    return [(n, e) for n, e in named if n == _CONNECTOR or e.get("spec_name") == "KVFerrySpec"]
 
 
-def _check_size_flag(connector: str | None, backend: str) -> None:
-    if connector == "MultiConnector":
+def _check_size_flag(transfer: Any, cache: Any) -> None:
+    size, backend = int(cache.kv_offloading_size * 2**30), cache.kv_offloading_backend
+    given = transfer.kv_connector_extra_config.get("cpu_bytes_to_use") or size
+    if parse_size(given, "cpu_bytes_to_use") != size:
+        raise SettingError("--kv-offloading-size conflicts with cpu_bytes_to_use. Keep only one.")
+    if transfer.kv_connector == "MultiConnector":
         raise SettingError(
             "--kv-offloading-size would replace the MultiConnector. Set host.size instead."
         )
@@ -61,10 +67,14 @@ def _check_size_flag(connector: str | None, backend: str) -> None:
         raise SettingError(f"--kv-offloading-backend {backend} would replace kvferry. Remove it.")
 
 
-def _check(extra_config: dict[str, Any]) -> None:
-    from kvferry_vllm.settings import read_settings
+def _check(connector: str | None, extra_config: dict[str, Any]) -> None:
+    from kvferry_vllm.settings import check_for_bare_spec, check_for_connector, read_settings
 
     settings = read_settings(extra_config)
+    if connector == _CONNECTOR:
+        check_for_connector(extra_config)
+    else:
+        check_for_bare_spec(extra_config, settings)
     if settings.tiers.storages:
         # Unless told otherwise, a server that is asked to stop kills its engine at once.
         seconds = ceil(settings.storage.write_deadline) + _TEARDOWN_SECONDS

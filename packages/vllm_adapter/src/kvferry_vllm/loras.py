@@ -19,33 +19,36 @@ _PATIENCE_SECONDS = 0.001
 
 
 class Lora:
-    def __init__(self, name: str, path: str) -> None:
-        self._name, self._path = name, path
+    def __init__(self, name: str, path: str, engine_start_ns: int) -> None:
+        self._name, self._path, self._engine_start_ns = name, path, engine_start_ns
         self._lock = threading.Lock()
         self._states: list[FileState] | None = None
         self._has_changed = False
-        self.digest = b""
-        """Empty if its files were not to be found at the first check."""
+        self._digest = b""
+        self.sure_digest = b""
+        """Empty unless the files are older than the engine. Else vLLM may hold earlier ones."""
 
     def is_unchanged(self) -> bool:
         """It reads files. After a change, nothing tells which weights vLLM holds."""
         with self._lock:
             is_first, self._states = self._states is None, self._states or []
-            if self._has_changed or not (is_first or self.digest):
+            if self._has_changed or not (is_first or self._digest):
                 return not self._has_changed
             try:
                 folder = self._find()
                 if (states := file_states(folder)) and states != self._states:
                     digest, self._states = fingerprint(folder, states), states
-                    self.digest = self.digest or digest
-                    self._has_changed = digest != self.digest
+                    self._digest = self._digest or digest
+                    self._has_changed = digest != self._digest
+                    if is_first and max(s.changed_ns for s in states) < self._engine_start_ns:
+                        self.sure_digest = digest
             except (FileNotFoundError, ValueError):
                 # vLLM cannot load other weights from files that are gone.
                 return True
             if self._has_changed:
                 logger.warning(
                     "The files of the LoRA %s have changed, so kvferry no longer caches its "
-                    "requests. Load it under a new name, or reset the prefix cache and connector.",
+                    "requests. Load it under a new name.",
                     self._name,
                 )
             return not self._has_changed
@@ -81,8 +84,8 @@ class LoraCheck:
 
 
 class LoraWatch:
-    def __init__(self, deadline: float) -> None:
-        self._deadline = deadline
+    def __init__(self, deadline: float, engine_start_ns: int) -> None:
+        self._deadline, self._engine_start_ns = deadline, engine_start_ns
         self._loras: dict[tuple[str, str], Lora] = {}
         self._ended: SimpleQueue[Job] = SimpleQueue()
         self._lane: Lane | None = None
@@ -90,16 +93,13 @@ class LoraWatch:
     def check(self, lora_request: Any) -> LoraCheck:
         named = lora_request.lora_name, lora_request.lora_path
         if named not in self._loras:
-            self._loras[named] = Lora(*named)
+            self._loras[named] = Lora(*named, self._engine_start_ns)
         check = LoraCheck(self._loras[named], self._deadline)
         self._lane = self._lane or Lane("loras", 1, self._ended)
         self._lane.submit(Job(check.run, lambda job: None))
         while not self._ended.empty():
             self._ended.get()
         return check
-
-    def forget(self) -> None:
-        self._loras.clear()
 
     def close(self) -> None:
         if self._lane:

@@ -117,7 +117,8 @@ class ManagerBridge(vllm.OffloadingManager):
         request = self._request(req_context)
         # The first offer comes in a request's first step, when it has computed nothing itself.
         had = req_context.num_computed_tokens or 0
-        self._tokens.count_misses(req_context, request, had, self._trouble(req_context))
+        if self._may_load(req_context):
+            self._tokens.count_misses(req_context, request, had, self._trouble(req_context))
         if not self._writes or req_context.get_state(Uncacheable) is not None:
             return vllm.PrepareStoreOutput([], SlotSpec([]), [])
         # A key that came before its predecessors is not on the chain yet, and is passed over.

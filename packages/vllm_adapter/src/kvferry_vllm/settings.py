@@ -6,7 +6,7 @@ from typing import Any
 
 from kvferry.config.checks import check_choice
 from kvferry.config.compose import compose
-from kvferry.config.overrides import engine_settings, override
+from kvferry.config.overrides import SPEC_KEYS, engine_settings, override
 from kvferry.config.schema import OffloadSettings
 from kvferry.config.sizes import parse_size
 from kvferry.errors import SettingError, suggest
@@ -100,7 +100,9 @@ def read_keys(extra_config: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in extra_config.items():
         if key not in readers and key not in _REFUSED:
             nearest = suggest(key, [*readers, *_REFUSED])
-            if nearest.startswith("Choose"):
+            if key in engine_settings(OffloadSettings()):
+                nearest = f'It goes in a list, as "kvferry": ["{key}=…"].'
+            elif nearest.startswith("Choose"):
                 nearest = suggest(key, readers)
             raise SettingError(f"Unknown key {key} in kv_connector_extra_config. {nearest}")
         if value is None or value in _MEANS_NOTHING.get(key, ()):
@@ -108,7 +110,27 @@ def read_keys(extra_config: Mapping[str, Any]) -> dict[str, Any]:
         if key in _REFUSED:
             raise SettingError(f"Remove {key} from kv_connector_extra_config: {_REFUSED[key]}.")
         typed[key] = readers[key](value, key)
+    if {"block_size", "blocks_per_chunk"} <= typed.keys():
+        raise SettingError("block_size and blocks_per_chunk both size a chunk. Keep one of them.")
     return typed
+
+
+def check_for_connector(extra_config: Mapping[str, Any]) -> None:
+    for key, value in SPEC_KEYS.items():
+        if (given := extra_config.get(key) or value) != value:
+            raise SettingError(f"KVFerryConnector cannot use {key}={given}. Remove that key.")
+
+
+def check_for_bare_spec(extra_config: Mapping[str, Any], settings: OffloadSettings) -> None:
+    fix = '"kv_connector": "KVFerryConnector"'
+    # vLLM reads this one before any spec can correct a "false".
+    if extra_config.get("canonical_layout"):
+        raise SettingError(f"Remove canonical_layout, or use {fix}.")
+    if settings.tiers.storages:
+        raise SettingError(
+            f"The bare KVFerrySpec cannot tell models apart, which tiers={settings.tiers.name} "
+            f"needs. Use {fix}."
+        )
 
 
 def read_settings(extra_config: Mapping[str, Any]) -> OffloadSettings:

@@ -23,7 +23,7 @@ from kvferry_vllm.logs import log_through_vllm
 from kvferry_vllm.manager import ManagerBridge
 from kvferry_vllm.ranks import Ranks
 from kvferry_vllm.recorder import open_recorder
-from kvferry_vllm.settings import read_keys, read_settings
+from kvferry_vllm.settings import check_for_bare_spec, read_keys, read_settings
 from kvferry_vllm.versions import check_version, is_tested
 from kvferry_vllm.worker import WorkerBridge
 
@@ -43,11 +43,6 @@ class KVFerrySpec(vllm.OffloadingSpec):
         check_version(self.settings.vllm)
         check_interface(KVFerrySpec, ManagerBridge, WorkerBridge)
         super().__init__(replace(config, extra_config=read_keys(config.extra_config)))
-        if config.canonical_layout:
-            raise SettingError(
-                'Remove canonical_layout, or use "kv_connector": "KVFerryConnector", whose '
-                "stored entries suit any parallel size."
-            )
         self.ranks = Ranks(config)
         self.replicated_layout = config.replicated_layout
         self.manager = self._bridge_class()(
@@ -90,11 +85,7 @@ class KVFerrySpec(vllm.OffloadingSpec):
         return WorkerBridge(transfers)
 
     def _bridge_class(self) -> type[ManagerBridge]:
-        if self.settings.tiers.storages:
-            raise SettingError(
-                f"The bare KVFerrySpec cannot tell models apart, which tiers="
-                f'{self.settings.tiers.name} needs. Use "kv_connector": "KVFerryConnector".'
-            )
+        check_for_bare_spec(self.config.extra_config, self.settings)
         return ManagerBridge
 
     def _log_start(self, transfers: Transfers) -> None:

@@ -3,6 +3,7 @@
 from kvferry_vllm.versions import interface_error
 
 try:
+    from vllm import platforms
     from vllm.config import VllmConfig
     from vllm.distributed import get_pp_group, get_tp_group
     from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -96,4 +97,5 @@ __all__ = [
     "get_offload_group_idx",
     "get_pp_group",
     "get_tp_group",
+    "platforms",
 ]

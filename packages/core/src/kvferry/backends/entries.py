@@ -59,11 +59,15 @@ def is_newer(start: Bytes) -> bool:
     return version > FORMAT_VERSION and bytes(start[:PREAMBLE_BYTES]) == preamble(version)
 
 
+def as_label(model: str) -> bytes:
+    """It names the model for people. Of a long name, the end is kept."""
+    return model.encode()[-_LABEL_BYTES:]
+
+
 def make_header(address: Address, payload: Bytes, label: str) -> bytes:
-    """`label` names the model for people. If it is long, its end is kept."""
     if len(address.key) > MOST_KEY_BYTES:
         raise ValueError(f"A key of {len(address.key)} bytes is too long to store.")
-    fields = (address.namespace, len(payload), address.key, label.encode()[-_LABEL_BYTES:])
+    fields = (address.namespace, len(payload), address.key, as_label(label))
     start = (_PREAMBLE + _FIELDS.pack(*fields)).ljust(_CHECKSUM_AT, b"\0")
     return start + _checksum(start, payload)
 

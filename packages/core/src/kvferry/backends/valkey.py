@@ -1,11 +1,13 @@
 """The Valkey tier, which also speaks to Redis. The server's own `maxmemory` policy evicts."""
 
+import re
 import ssl
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,8 +39,9 @@ class ValkeyStorage(Storage):
 
     def __init__(self, url: str, timeout: float) -> None:
         """`timeout` bounds each wait on a socket, in seconds."""
-        self.place = without_password(url)
-        self._options = _connection_options(self.place, timeout)
+        # Without the user too: some clients take a password in that place.
+        self.place = re.sub(r"://[^/?]*@", "://", without_password(url))
+        self._options = _connection_options(without_password(url), timeout)
         self._options["password"] = find_password(url)
         self._client: Any = None
         self._connecting, self._local = threading.Lock(), threading.local()
@@ -46,6 +49,10 @@ class ValkeyStorage(Storage):
     def check(self, writable: bool) -> None:
         try:
             self.connect().exists(_PREFIX)
+            # A full server can still be read.
+            with suppress(exceptions.OutOfMemoryError):
+                if writable:
+                    self.connect().set(_PREFIX, "", px=1)
         except _FAILURES as error:
             raise self._explain(error) from None
 
@@ -154,12 +161,16 @@ class ValkeyStorage(Storage):
                 f"Set {PASSWORD_VARIABLE} to the right one."
             )
         if isinstance(error, exceptions.NoPermissionError):
-            return SettingError(f"Valkey at {self.place} says: {text}. Allow the user {_PREFIX}*.")
+            return SettingError(
+                f"Valkey at {self.place} says: {text}. Allow that, on the keys {_PREFIX}*."
+            )
         if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
             return SettingError(
                 f"The certificate of Valkey at {self.place} is not trusted for that name. "
                 "Add ?ssl_ca_certs=FILE to valkey.url, and use a host that the certificate names."
             )
+        if isinstance(error, exceptions.ReadOnlyError):
+            return SettingError(f"Valkey at {self.place} is a replica. Name its primary.")
         if text.startswith("DB index"):
             return SettingError(f"Valkey at {self.place} has no such database. Change valkey.url.")
         return StorageError(f"Valkey at {self.place} failed: {text}.")
@@ -177,6 +188,9 @@ def _connection_options(url: str, timeout: float) -> dict[str, Any]:
         if pool.connection_class is SSLConnection:
             # The client's default accepts any host's certificate, and its cluster form drops these.
             tls = {name: options.pop(name) for name in list(options) if name.startswith("ssl_")}
+            for name in tls.keys() & {"ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile"}:
+                if not Path(tls[name]).exists():
+                    raise ValueError(f"its {name} does not exist")
             verified = {"ssl_check_hostname": tls.get("ssl_cert_reqs") != "none", **tls}
             options["connection_class"] = partial(SSLConnection, **verified)
         # A connection refuses unknown options as it is built, before it connects.

@@ -10,6 +10,7 @@ from kvferry.backends.entries import (
     PREAMBLE_BYTES,
     Address,
     Outcome,
+    as_label,
     is_newer,
     read_label,
     verify,
@@ -103,7 +104,8 @@ def _chosen(found: list[_Found], name: str | None) -> list[_Found]:
     chosen = [
         (storage, model, addresses)
         for storage, model, addresses in found
-        if name in (model.model, model.namespace, model.namespace[:_NAMESPACE_DIGITS])
+        if name in (model.namespace, model.namespace[:_NAMESPACE_DIGITS])
+        or as_label(name).decode(errors="ignore") == model.model
     ]
     if found and not chosen:
         names = {model.model for _, model, _ in found}

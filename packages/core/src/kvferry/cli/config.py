@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict
 
 from kvferry.cli.report import Report, table
-from kvferry.config.overrides import engine_settings, kv_transfer_config
+from kvferry.config.overrides import engine_settings, flatten, kv_transfer_config
 from kvferry.config.passwords import PASSWORD_VARIABLE, password_in
 from kvferry.config.schema import ConfigSettings
 
@@ -24,8 +24,11 @@ def run(settings: ConfigSettings) -> Report:
         )
     if settings.output == "vllm":
         return Report(document, json.dumps(for_vllm))
+    shown = engine_settings(settings)
+    if settings.beside.connector:
+        shown |= flatten(asdict(settings.beside), "beside.")
     rows = [
         (key, str(value).lower() if isinstance(value, bool) else value)
-        for key, value in engine_settings(settings).items()
+        for key, value in shown.items()
     ]
     return Report(document, table(("setting", "value"), rows, text_columns=2))

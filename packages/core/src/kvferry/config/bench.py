@@ -102,7 +102,11 @@ class ServingBenchSettings:
             check_at_least(f"serving.{name}", getattr(self, name), least)
         for name in ("turn_tokens", "output_tokens", "unique_prompts", "concurrency"):
             check_at_least(f"serving.{name}", getattr(self, name), 1)
-        check_at_least("serving.conversations", self.conversations, self.concurrency + 2)
+        if self.conversations < (least := self.concurrency + 2):
+            raise SettingError(
+                f"With serving.concurrency={self.concurrency}, so few conversations would fit the "
+                f"engine's own cache. Set serving.conversations={least} or more."
+            )
         parse_size(self.host_size, "serving.host_size")
 
 

@@ -33,7 +33,7 @@ def compose(name: str, schema: type[Settings], overrides: Sequence[str]) -> Sett
     """Apply overrides to `conf/NAME.yaml`. Safe in threads, and in a program that uses Hydra."""
     _refuse_lists_of_options(overrides)
     with _own_hydra(schema), hydra.initialize_config_module(_CONF, version_base="1.3"):
-        return _typed(hydra.compose(name, _quote_urls(overrides)), schema)
+        return _typed(hydra.compose(name, list(map(_quoted, overrides))), schema)
 
 
 def compose_command_line(
@@ -51,7 +51,13 @@ def compose_command_line(
         raise SettingError(f"Unknown flag {unknown[0]}. Settings are written as key=value; {fix}")
     _refuse_lists_of_options(parsed.overrides)
     flags = [argument for argument in arguments if argument not in parsed.overrides]
-    overrides = _quote_urls(parsed.overrides)
+    # With these flags, Hydra prints the settings and runs nothing.
+    is_printed = parsed.cfg or parsed.help or parsed.info
+    overrides = [_quoted(without_password(o) if is_printed else o) for o in parsed.overrides]
+    if bare := next((text for text in overrides if "=" not in text and text[:1] != "~"), None):
+        example = {"cache": f"action={bare}", "bench": f"suite={bare}"}.get(name, "")
+        example = f"model={bare}" if name in ("serve", "demo", "plan") else example
+        raise SettingError(f"Cannot read {bare}. Write key=value{example and ', as ' + example}.")
     configs: list[DictConfig] = []
 
     def collect(config: DictConfig) -> None:
@@ -65,12 +71,10 @@ def compose_command_line(
         return [_typed(config, schema) for config in configs], parsed.multirun
 
 
-def _quote_urls(overrides: Sequence[str]) -> list[str]:
-    """Hydra's grammar cannot read the `=` of a URL such as valkey://host?db=1."""
-    urls = (re.fullmatch(r"(\+*valkey\.url)=(\w+://(?!.*\$\{).*)", text) for text in overrides)
-    return [
-        override(*url.groups()) if url else text for text, url in zip(overrides, urls, strict=True)
-    ]
+def _quoted(text: str) -> str:
+    """Hydra's grammar cannot read a URL such as valkey://host?db=1, or a path such as ~/kv."""
+    awkward = re.fullmatch(r"(\+*[\w.]+)=((?:\w+://|~/)(?!.*\$\{).*)", text)
+    return override(*awkward.groups()) if awkward else text
 
 
 def _refuse_lists_of_options(overrides: Sequence[str]) -> None:
@@ -144,5 +148,7 @@ def _keys(schema: type) -> list[str]:
 
 
 def _unknown_setting(key: str, schema: type) -> str:
+    if key.startswith("beside.extra."):
+        return f"Add a key there with a plus, as +{key}=VALUE."
     known = [name.removesuffix(".name") for name in _keys(schema)]
     return f"Unknown setting {key}. {suggest(key, known)}"

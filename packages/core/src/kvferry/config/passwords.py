@@ -6,8 +6,8 @@ from urllib.parse import unquote
 
 PASSWORD_VARIABLE = "KVFERRY_VALKEY_PASSWORD"
 
-# Up to the last @, because people do not always escape an @ or a / in a password.
-_BEFORE_HOST = re.compile(r"(?P<start>://[^:@/\s]*):(?P<password>\S*)@")
+# Up to the last @ before any query: people do not always escape an @ or a / in a password.
+_BEFORE_HOST = re.compile(r"(?P<start>://[^:@/\s]*):(?P<password>[^\s?]*|[^\s/=]*)@")
 _IN_QUERY = re.compile(r"(?P<start>[?&])password=(?P<password>[^&\s'\"]*)&?")
 
 

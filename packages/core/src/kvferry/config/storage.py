@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass, field
+from urllib.parse import SplitResult, parse_qs, urlsplit
 
 from kvferry.config.checks import check_at_least, check_choice
 from kvferry.config.passwords import without_password
 from kvferry.config.sizes import parse_size
-from kvferry.errors import SettingError
+from kvferry.errors import SettingError, suggest
 
 _STORAGES = {
     "host": (),
@@ -15,6 +16,11 @@ _STORAGES = {
     "disk_valkey": ("disk", "valkey"),
 }
 _SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
+_URL_OPTIONS = (
+    *("db", "username", "client_name", "socket_timeout", "socket_connect_timeout"),
+    *("socket_keepalive", "health_check_interval", "ssl_ca_certs", "ssl_ca_path"),
+    *("ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname", "ssl_ciphers"),
+)
 
 
 @dataclass
@@ -70,6 +76,20 @@ class ValkeySettings:
                 "valkey.url must look like valkey://HOST:6379, or valkeys://HOST:6379 for TLS. "
                 "Write a space in it as %20."
             )
+        if self.url:
+            _check_url(urlsplit(without_password(self.url)))
+
+
+def _check_url(url: SplitResult) -> None:
+    try:
+        _ = url.port
+    except ValueError:
+        raise SettingError("The port in valkey.url must be a number, such as 6379.") from None
+    for name in parse_qs(url.query):
+        if name == "ssl_password":
+            raise SettingError("ssl_password in valkey.url would be logged. Use a key without one.")
+        if name not in _URL_OPTIONS:
+            raise SettingError(f"valkey.url takes no option {name}. {suggest(name, _URL_OPTIONS)}")
 
 
 @dataclass

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
@@ -21,10 +21,18 @@ class Job:
     finish: Callable[["Job"], None]
     """Runs on the owner's thread afterwards, even if the job was called off."""
     called_off: bool = False
-    """Its result is not wanted. Work that has begun cannot be stopped."""
     result: Any = None
     error: Exception | None = None
     seconds: float = 0.0
+    ended: "SimpleQueue[Job] | None" = None
+    claim: threading.Lock = field(default_factory=threading.Lock)
+    """Whoever takes it ends the job."""
+
+    def call_off(self) -> None:
+        """Work that has begun cannot be stopped. Any other ends now, even in a stuck lane."""
+        self.called_off = True
+        if self.ended is not None and self.claim.acquire(blocking=False):
+            self.ended.put(self)
 
 
 class Lane:
@@ -41,6 +49,7 @@ class Lane:
             thread.start()
 
     def submit(self, job: Job) -> None:
+        job.ended = self._ended
         self._queue.put(job)
 
     def close(self, until: float) -> None:
@@ -51,14 +60,14 @@ class Lane:
 
     def _work(self) -> None:
         while job := self._queue.get():
-            if not job.called_off:
+            if job.claim.acquire(blocking=False):
                 start = time.perf_counter()
                 try:
                     job.result = job.work()
                 except Exception as error:
                     job.error = error.with_traceback(None)
                 job.seconds = time.perf_counter() - start
-            self._ended.put(job)
+                self._ended.put(job)
             del job
 
 

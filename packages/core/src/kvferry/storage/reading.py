@@ -46,7 +46,7 @@ class Reader:
             return False
         visit.unknown, visit.wanted = {}, {}
         for tier in [tier for tier in visit.known if tier.reading.is_paused]:
-            del visit.known[tier]
+            self._do_without(visit, tier, is_unknown=True)
         return True
 
     def lookup(self, key: bytes, visit: Visit) -> LookupResult | None:
@@ -102,14 +102,14 @@ class Reader:
     def advance(self) -> None:
         now = self._shared.clock()
         for visit in [visit for visit in self._awaiting_io if now >= visit.deadline]:
-            late = {*visit.lookups, *(tier for tier, _ in visit.reads.values())}
+            late = {(tier, "lookup") for tier in visit.lookups}
+            late |= {(tier, "load") for tier, _ in visit.reads.values()}
             seconds = self._shared.settings.read_deadline
-            for tier in late:
-                tier.failed("load", f"It did not answer within storage.read_deadline={seconds:g}.")
-                visit.known.pop(tier, None)
-            if visit.lookups:
-                visit.expected_end = len(visit.request.keys)
-            visit.trouble = visit.trouble or series.DEADLINE
+            for tier, way in late:
+                # A tier that has served others meanwhile is busy, not broken.
+                if tier.answered_at[way] <= visit.deadline - seconds:
+                    tier.failed("load", f"It gave nothing in storage.read_deadline={seconds:g}.")
+                self._do_without(visit, tier, is_unknown=way == "lookup")
             self._call_off(visit)
         self._give_room()
 
@@ -118,9 +118,16 @@ class Reader:
         patience = self._released_at + self._shared.settings.read_deadline
         return self._shared.clock() >= max(visit.deadline, patience)
 
+    def _do_without(self, visit: Visit, tier: Tier, is_unknown: bool) -> None:
+        """`is_unknown` if the tier has not said what it has, so that any miss may be its doing."""
+        visit.known.pop(tier, None)
+        visit.trouble = visit.trouble or series.DEADLINE
+        if is_unknown:
+            visit.expected_end = len(visit.request.keys)
+
     def _call_off(self, visit: Visit) -> None:
         for job in (*visit.lookups.values(), *visit.reads):
-            job.called_off = True
+            job.call_off()
         # The slots stay held, and so out of use, until their jobs have really ended.
         if keys := [key for _, keys in visit.reads.values() for key in keys]:
             self._host.complete_store(keys, visit.request, success=False)
@@ -133,7 +140,7 @@ class Reader:
             if keys and tier not in visit.lookups:
                 visit.lookups[tier] = tier.look_up(
                     self._shared.addresses(keys, visit),
-                    visit.request.reaches is None,
+                    visit.request.reaches is None and not known,
                     partial(self._looked_up, visit, tier, keys),
                 )
         visit.is_waiting = True
@@ -145,9 +152,9 @@ class Reader:
         del visit.lookups[tier]
         if job.error:
             tier.failed("load", job.error)
-            visit.known.pop(tier, None)
+            self._do_without(visit, tier, is_unknown=True)
         else:
-            self._shared.tally.observe(series.SECONDS, (job.seconds,), tier.name, "lookup")
+            tier.answered("lookup", job.seconds)
             visit.known.get(tier, {}).update(zip(keys, job.result, strict=False))
         self._wake(visit)
 
@@ -216,14 +223,12 @@ class Reader:
             tier, keys = visit.reads.pop(job)
             if job.error:
                 tier.failed("load", job.error)
-                visit.known.pop(tier, None)
-                bad, cause = keys, series.DEADLINE
-            else:
-                bad, cause = self._take_good(visit, tier, keys, job), series.DAMAGED
+                self._do_without(visit, tier, is_unknown=False)
+            bad = keys if job.error else self._take_good(visit, tier, keys, job)
             if bad:
                 self._host.complete_store(bad, visit.request, success=False)
                 visit.known.get(tier, {}).update(dict.fromkeys(bad, False))
-                visit.trouble = visit.trouble or cause
+                visit.trouble = visit.trouble or series.DAMAGED
             self._wake(visit)
         self._host.release(slots)
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from math import inf
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class Tier:
         clock: Callable[[], float],
     ) -> None:
         self.storage, self.name = storage, storage.name
-        self._slots, self._tally = slots, tally
+        self._slots, self._tally, self._clock = slots, tally, clock
         # Lookups have their own threads, so that a miss does not wait behind others' reads.
         counts = {"lookup": _LOOKUP_THREADS, "load": threads, "store": threads}
         self._lanes = {way: Lane(f"{self.name}-{way}", n, ended) for way, n in counts.items()}
@@ -51,6 +52,7 @@ class Tier:
         self.reading = Breaker(f"reads from {storage.place}", clock)
         self.writing = Breaker(f"writes to {storage.place}", clock)
         self.num_jobs = 0
+        self.answered_at = dict.fromkeys(counts, -inf)
         for counter in (series.HIT_TOKENS, series.DROPPED_WRITES, series.FAILED_CHECKS):
             tally.count(counter, 0, self.name)
         for way in ("load", "store"):
@@ -89,9 +91,13 @@ class Tier:
         self._tally.count(series.ERRORS, 1, self.name, way)
         (self.writing if way == "store" else self.reading).failed(cause)
 
+    def answered(self, way: str, seconds: float) -> None:
+        self.answered_at[way] = self._clock()
+        self._tally.observe(series.SECONDS, (seconds,), self.name, way)
+
     def moved(self, way: str, size: int, seconds: float) -> None:
         self._tally.count(series.BYTES, size, self.name, way)
-        self._tally.observe(series.SECONDS, (seconds,), self.name, way)
+        self.answered(way, seconds)
         (self.writing if way == "store" else self.reading).succeeded()
 
     def try_again(self) -> None:

@@ -101,6 +101,7 @@ class StorageTiers:
         self.take_events()
         # Never a counter: two replicas whose weights were updated differently would meet on it.
         self.shared.namespace = os.urandom(len(self.shared.namespace))
+        logger.info("kvferry was reset. Until a restart, it shares nothing with other engines.")
 
     def close(self) -> None:
         """Finish the pending writes, up to their deadline."""

@@ -76,7 +76,7 @@ class Writer:
         while self._backlog:
             self._drop_oldest()
         for job in self._jobs:
-            job.called_off = True
+            job.call_off()
         self._start_period()
 
     def _start_period(self) -> None:

@@ -1,6 +1,7 @@
 """An NVIDIA or AMD GPU. Each method is a call or two of torch or the CUDA runtime."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -81,7 +82,8 @@ class CudaDevice(Device):
         return TritonCopier(plan, compiled_kernel(), self.torch_device, max_programs)
 
     def prepare_to_pin(self) -> None:
-        gpu = torch.cuda.get_device_properties(self.torch_device)
+        # torch's stubs lack the PCI fields.
+        gpu: Any = torch.cuda.get_device_properties(self.torch_device)
         move_thread_beside(
             f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         )

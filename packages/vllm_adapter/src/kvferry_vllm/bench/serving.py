@@ -20,6 +20,7 @@ from kvferry.config.bench import BenchSettings, ServingBenchSettings
 from kvferry.config.compose import compose
 from kvferry.config.overrides import kv_transfer_config, override
 from kvferry.config.schema import OffloadSettings
+from kvferry.errors import SettingError
 from kvferry_vllm.bench.serving_client import Reply, Server
 from kvferry_vllm.cli.launch import check_launch, has_gpu, pass_on_password
 from kvferry_vllm.cpu_platform import LOCAL_ONLY_ENVIRONMENT
@@ -42,7 +43,11 @@ def run(settings: BenchSettings) -> Report:
     load = settings.serving
     overrides = [override("host.size", load.host_size), *load.overrides]
     ours = compose("connector", OffloadSettings, overrides)
-    check_launch(ours, load.model)
+    try:
+        check_launch(ours, load.model)
+    except SettingError as error:
+        message = str(error).replace("host.size", "serving.host_size")
+        raise SettingError(message.replace("model=", "serving.model=")) from None
     pass_on_password(ours)
     on_gpu = os.environ.get(CPU_PLATFORM_VARIABLE) != "1" and has_gpu()
     connectors: dict[str, Any] = {"none": None, "kvferry": kv_transfer_config(ours)}
@@ -55,7 +60,8 @@ def run(settings: BenchSettings) -> Report:
     # Servers that take turns share the machine's drift, but several do not fit on one GPU.
     sittings = [[name] for name in connectors] if on_gpu else [list(connectors)]
     waves = _traffic(load)
-    progress, records = Progress(len(sittings) * (1 + len(waves))), {}
+    progress = Progress(len(sittings) * (1 + len(waves)))
+    records: dict[str, _Record] = {}
     for names in sittings:
         progress.step(f"Starting vllm serve with offloaders: {', '.join(names)}")
         with ExitStack() as stack:

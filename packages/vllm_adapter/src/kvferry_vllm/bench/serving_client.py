@@ -49,7 +49,8 @@ class Server:
     def complete(self, prompt: list[int], output_tokens: int) -> Reply:
         body = {"prompt": prompt, "max_tokens": output_tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        start, seconds, tokens, usage = time.perf_counter(), 0.0, [], {}
+        usage: dict[str, Any] = {}
+        start, seconds, tokens = time.perf_counter(), 0.0, []
         try:
             with self._open("/v1/completions", {**body, "return_token_ids": True}) as stream:
                 for line in stream:

@@ -5,8 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from kvferry import LookupResult
+from kvferry.backends.disk.ledger import footprint
+from kvferry.backends.entries import HEADER_BYTES
 from kvferry.backends.opening import open_storages
 from kvferry.config.schema import OffloadSettings
+from kvferry.config.sizes import spell_size
+from kvferry.errors import SettingError
 from kvferry.storage.tiers import StorageTiers
 from kvferry.storage.visit import Shared, Visit
 from kvferry_vllm import vllm_api as vllm
@@ -37,6 +41,8 @@ _IDLE_SECONDS = 0.002
 
 class StorageBridge(ManagerBridge):
     storage: StorageTiers | None = None
+    is_closing = False
+    """Once set, stores are reported without the output of their step."""
     _visit: Visit | None = None
     """That of the request whose lookups are running."""
 
@@ -44,6 +50,12 @@ class StorageBridge(ManagerBridge):
         config, identity = self._spec.config, reports[0].identity
         assert identity is not None
         slots = map_slots(self._spec.shape, config.blocks_per_chunk, reports)
+        least = sum(footprint(HEADER_BYTES + size) for size in slots.entry_bytes) + footprint(0)
+        if "disk" in settings.tiers.storages and settings.disk.bytes < least:
+            raise SettingError(
+                f"disk.size={settings.disk.size} cannot hold one chunk of this model. "
+                f"The least that does is disk.size={spell_size(least)}."
+            )
         shared = Shared(
             self.core,
             slots,
@@ -115,6 +127,8 @@ class StorageBridge(ManagerBridge):
         *,
         trigger: Any = None,
     ) -> None:
+        # After a failed step, later ones have run on KV that was never computed.
+        success = success and not (self.is_closing and req_context.num_in_flight_tokens)
         super().complete_store(keys, req_context, success)
         if success and (visit := self._visit_of(req_context)).is_writable:
             self._tiers.stored(keys, visit)
@@ -205,7 +219,10 @@ class StorageBridge(ManagerBridge):
             may_wait=not prefilled,
         )
         if check := context.get_state(LoraCheck):
-            visit.variant, visit.variant_is_current = check.lora.digest, check.lora.is_unchanged
+            visit.variant, visit.variant_is_current = (
+                check.lora.sure_digest,
+                check.lora.is_unchanged,
+            )
             if not visit.variant:
                 visit.readable, visit.is_writable = (), False
         context.set_state(visit)

@@ -1,6 +1,7 @@
 """What each worker tells the scheduler's process, so that its threads can reach the pool."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,6 +104,10 @@ def describe_pieces(
             (heads,) = head_counts
             count = heads if ranks % heads == 0 else ranks
         form = _dense_form(page, count) if is_dense else _opaque_form(page, count, parallel)
+        if page.encoding != PLAIN:
+            # A state may be transposed, at the same size.
+            inside = [getattr(specs[name], field, None) for field in ("shapes", "dtypes")]
+            form += f", holding {inside} as {os.environ.get('VLLM_SSM_CONV_STATE_LAYOUT')}"
         scales = [getattr(modules.get(name), f"_{side}_scale_float", 1.0) for side in "kv"]
         yield Piece(name, page.size, rank * count // ranks, count, f"{form}, scales {scales}")
 

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,13 +79,19 @@ def check_keys_last(config: vllm.VllmConfig) -> None:
             f"With --prefix-caching-hash-algo {algorithm}, keys change at every start, so nothing "
             "stored would ever hit. Use sha256, or give all engines one PYTHONHASHSEED."
         )
+    images = config.model_config.multimodal_config
+    if images and not (images.mm_processor_cache_gb or config.cache_config.enable_prefix_caching):
+        raise SettingError(
+            "Without prefix caching or a processor cache, vLLM numbers images instead of hashing "
+            "them, so a stored one would hit for another. Turn on --enable-prefix-caching."
+        )
 
 
 def identify(
     config: vllm.VllmConfig, offloading: vllm.OffloadingConfig, weights_id: str | None
 ) -> Identity:
     model, drafter = config.model_config, config.speculative_config
-    facts = {
+    facts: dict[str, Any] = {
         "model": _model(model, config, weights_id),
         "cache": _fields(config.cache_config, _CACHE),
         "attention": _fields(config.attention_config, _ATTENTION),
@@ -98,9 +105,18 @@ def identify(
             for group in offloading.groups
         ],
     }
+    if config.cache_config.cache_dtype != "auto" or model.quantization:
+        # The same name is another format on some AMD GPUs.
+        facts["fp8"] = vllm.platforms.current_platform.fp8_dtype()
     if drafter and drafter.draft_model_config not in (None, model):
         facts["draft_model"] = _model(drafter.draft_model_config, config, weights_id)
     return Identity(_plain(facts), str(model.model_weights or model.model))
+
+
+def start_time_ns(config: vllm.VllmConfig) -> int:
+    """vLLM names an instance by the time at which it began, before it read any weights."""
+    began = re.match(r"\d{19}", config.instance_id)
+    return int(began[0]) if began else time.time_ns()
 
 
 def kv_head_counts(config: vllm.VllmConfig) -> set[int]:
@@ -125,7 +141,7 @@ def _head_counts(value: Any, is_count: bool = False) -> Iterator[int]:
 def _model(model: Any, config: vllm.VllmConfig, weights_id: str | None) -> dict[str, Any]:
     facts = {
         **_fields(model, _MODEL),
-        "weights": weights_id or _weights(model, config),
+        "weights": _weights(model, config, weights_id),
         "config": _plain(model.hf_config),
         "is_transformers_code": model.using_transformers_backend(),
     }
@@ -134,10 +150,13 @@ def _model(model: Any, config: vllm.VllmConfig, weights_id: str | None) -> dict[
     return facts
 
 
-def _weights(model: Any, config: vllm.VllmConfig) -> Any:
+def _weights(model: Any, config: vllm.VllmConfig, weights_id: str | None) -> Any:
     load_format, path = str(config.load_config.load_format), Path(model.model)
     if load_format == "dummy":
         return ["random", model.seed, config.parallel_config.world_size]
+    # The name is for the model's weights. A drafter's are looked at where they can be.
+    if weights_id and model is config.model_config:
+        return weights_id
     # These hold their weights elsewhere than in the folder or repository that they name.
     if not model.model_weights and load_format != "tensorizer":
         # One folder may hold weights in two formats.
@@ -149,6 +168,8 @@ def _weights(model: Any, config: vllm.VllmConfig) -> Any:
                 return [loader, commit]
         elif digest := _files(path, config):
             return [loader, digest]
+    if weights_id:
+        return [weights_id, model.model_weights or model.model]
     raise SettingError(
         f"kvferry cannot tell the weights of {model.model_weights or model.model} from others. "
         "Set storage.weights_id to a name that you change whenever they change."
@@ -162,8 +183,7 @@ def _files(path: Path, config: vllm.VllmConfig) -> str | None:
     digest = fingerprint(path, states)
     changes = [state.changed_ns for state in file_states(path)]
     changes += [link.lstat().st_ctime_ns for link in (path, *path.parents) if link.is_symlink()]
-    # vLLM names an instance by the time at which it began, before it read any weights.
-    if config.instance_id.isdigit() and max(changes) > int(config.instance_id) > 10**18:
+    if max(changes) > start_time_ns(config):
         logger.warning(
             "The files in %s changed while vLLM started, so kvferry cannot tell which were "
             "loaded. What it stores in this run is for this run alone.",
