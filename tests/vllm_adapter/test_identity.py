@@ -181,10 +181,10 @@ def test_weights_that_change_during_the_start_are_not_shared(tmp_path):
 
 
 def test_the_namespace_of_a_fixed_model_never_changes(checkpoint, monkeypatch):
-    """Else every user's stored entries become misses. transformers' defaults are not ours."""
+    """Else every user's stored entries become misses. Two facts are for vLLM to change."""
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     facts = identify(config_of(checkpoint("llama")), CHUNKS, "v1").facts
-    facts["model"]["config"] = {}
+    facts["model"] |= {"config": {}, "is_transformers_code": True}
     layers = [{piece.layer: (piece.size, piece.form) for piece in pieces(2, 1, 0, monkeypatch)}]
     assert Identity(facts, "").namespace(layers).hex() == "82c19e0a949d8804214715d1dbb12df8"
 
