@@ -52,7 +52,8 @@ class ValkeyStorage(Storage):
             # A full server can still be read.
             with suppress(exceptions.OutOfMemoryError):
                 if writable:
-                    self.connect().set(_PREFIX, "", px=1)
+                    # It needs the permission, but writes only over a key that is never there.
+                    self.connect().set(_PREFIX, "", xx=True)
         except _FAILURES as error:
             raise self._explain(error) from None
 
