@@ -59,8 +59,8 @@ GUARDS = [
     Guard(
         "A request is cancelled while it loads",
         _MANAGER,
-        "(remaining := readers.pop(slot) - 1)",
-        "(remaining := readers.pop(slot))",
+        "count_down(readers, slots)",
+        "pass",
         "vllm_adapter/test_restore.py::test_cancelled_requests_leave_nothing_pinned",
     ),
     Guard(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import NamedTuple
 
+from kvferry.managers.counts import count_down
 from kvferry.managers.segments import Key, Segment
 
 _MOST_LEASES = 16_384
@@ -37,9 +38,7 @@ class Leases:
 
     def end(self, name: str) -> None:
         if lease := self._by_name.pop(name, None):
-            for key in lease.keys:
-                if (remaining := self._leased.pop(key) - 1) > 0:
-                    self._leased[key] = remaining
+            count_down(self._leased, lease.keys)
 
     def any_live(self) -> bool:
         if self._by_name and (now := self._clock()) >= self._next_end:

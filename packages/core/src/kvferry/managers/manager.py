@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from kvferry.backends.cpu import CPUBackend
+from kvferry.managers.counts import count_down
 from kvferry.managers.leases import Leases
 from kvferry.managers.observer import Observer
 from kvferry.managers.policies import DEFAULT_POLICY, find_policy
@@ -113,9 +114,7 @@ class OffloadingManager:
         slots, readers = set(self._slots(keys, request)), self._readers
         if not all(map(readers.__contains__, slots)):
             raise ValueError("Cannot complete a load that was not prepared.")
-        for slot in slots:
-            if (remaining := readers.pop(slot) - 1) > 0:
-                readers[slot] = remaining
+        count_down(readers, slots)
 
     def ready_slots(self, keys: Iterable[Key], request: Request) -> dict[Key, int]:
         """The slots of those keys that are hits."""
@@ -135,10 +134,8 @@ class OffloadingManager:
         self._readers.update(slots)
 
     def release(self, slots: Sequence[int]) -> None:
-        for pins in (self._held, self._readers):
-            for slot in slots:
-                if (remaining := pins.pop(slot) - 1) > 0:
-                    pins[slot] = remaining
+        count_down(self._held, slots)
+        count_down(self._readers, slots)
         if freed := self._orphans.intersection(slots).difference(self._held):
             self._orphans -= freed
             self.backend.free(freed)
